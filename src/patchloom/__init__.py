@@ -1,0 +1,70 @@
+"""Patch transformers for sensor streams and images.
+
+Public names are imported on first use, so `import patchloom` loads neither torch nor a runtime.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from patchloom.errors import InputError
+
+if TYPE_CHECKING:
+    from patchloom import nn
+    from patchloom.data.dataset import Dataset
+    from patchloom.data.readers.datasets import read_dataset
+    from patchloom.data.readers.recordings import read
+    from patchloom.data.recording import Recording
+    from patchloom.patches import kernel_to_projection, patch_embed, patchify, projection_to_kernel
+    from patchloom.tasks.classifier import Classifier
+    from patchloom.tasks.evaluation import evaluate
+    from patchloom.tasks.forecaster import Forecaster
+    from patchloom.tasks.loading import load
+    from patchloom.tasks.regressor import Regressor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Classifier",
+    "Dataset",
+    "Forecaster",
+    "InputError",
+    "Recording",
+    "Regressor",
+    "evaluate",
+    "kernel_to_projection",
+    "load",
+    "nn",
+    "patch_embed",
+    "patchify",
+    "projection_to_kernel",
+    "read",
+    "read_dataset",
+]
+
+_HOMES = {
+    "Classifier": "tasks.classifier",
+    "Dataset": "data.dataset",
+    "Forecaster": "tasks.forecaster",
+    "Recording": "data.recording",
+    "Regressor": "tasks.regressor",
+    "evaluate": "tasks.evaluation",
+    "kernel_to_projection": "patches",
+    "load": "tasks.loading",
+    "patch_embed": "patches",
+    "patchify": "patches",
+    "projection_to_kernel": "patches",
+    "read": "data.readers.recordings",
+    "read_dataset": "data.readers.datasets",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("patchloom.nn")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'patchloom' has no attribute {name!r}")
+    return getattr(import_module(f"patchloom.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

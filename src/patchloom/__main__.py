@@ -1,0 +1,3 @@
+from patchloom.cli import main
+
+main()

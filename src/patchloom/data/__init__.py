@@ -1,0 +1,1 @@
+"""Recordings, datasets, windows and splits. Nothing here imports torch."""

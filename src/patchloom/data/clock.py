@@ -1,0 +1,88 @@
+"""Time inside patchloom is seconds from an origin. A clock takes it back to the user's own timestamps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+_DAY = 86_400.0
+_MONTH = 365.25 * _DAY / 12
+
+
+@dataclass(frozen=True)
+class Clock:
+    name: str | None = None  # of the time column
+    origin: pd.Timestamp | None = None  # None where time is a plain number
+    unit: float = 1.0  # seconds in one unit of a numeric time column
+    calendar: Any = None  # a pandas offset, where rows follow days or months of unequal length
+    calendar_step: float = 0.0  # the seconds that stand for one such step
+
+    def stamps(self, seconds: np.ndarray) -> pd.Index:
+        if self.origin is None:
+            return pd.Index(np.round(seconds / self.unit, 9), name=self.name)
+        if self.calendar is None:
+            # Over years, float64 seconds hold microseconds but not nanoseconds.
+            unit, per_second = ("us", 1e6) if np.max(np.abs(seconds), initial=0) > 1e6 else ("ns", 1e9)
+            elapsed = pd.to_timedelta(np.round(seconds * per_second).astype(np.int64), unit=unit)
+            return pd.DatetimeIndex(self.origin + elapsed, name=self.name)
+        steps = np.round(seconds / self.calendar_step).astype(np.int64)
+        return pd.DatetimeIndex([self.origin + int(step) * self.calendar for step in steps], name=self.name)
+
+    def seconds(self, stamp: pd.Timestamp) -> float:
+        """The inverse of `stamps`. A timestamp with no zone is taken in the clock's."""
+        assert self.origin is not None
+        zone = self.origin.tz
+        stamp = stamp.tz_convert(zone) if stamp.tz and zone else stamp.tz_localize(zone)
+        if self.calendar is None or stamp <= self.origin:
+            return (stamp - self.origin).total_seconds()
+        return len(pd.date_range(self.origin, stamp, freq=self.calendar, inclusive="left")) * self.calendar_step
+
+
+def from_timestamps(stamps: pd.DatetimeIndex, name: str | None) -> tuple[Clock, np.ndarray]:
+    """A clock for sorted timestamps, and their seconds on it."""
+    seconds = np.asarray((stamps - stamps[0]) / pd.Timedelta(seconds=1))
+    steps = np.diff(seconds)
+    days = np.median(steps[steps > 0]) / _DAY if (steps > 0).any() else 0.0
+    fits = []
+    for offset, step in _calendars(days):
+        grid = pd.date_range(stamps[0], stamps[-1], freq=offset)
+        rows = grid.get_indexer(stamps)
+        if (rows >= 0).all():
+            fits.append((len(grid), Clock(name, stamps[0], calendar=offset, calendar_step=step), rows * step))
+    if not fits:
+        return Clock(name, stamps[0]), seconds
+    return min(fits, key=lambda fit: fit[0])[1:]  # the calendar with the fewest gaps
+
+
+def _calendars(days: float) -> list[tuple[Any, float]]:
+    """The calendars that a typical step of so many days could belong to."""
+    offsets, months = pd.offsets, round(days * _DAY / _MONTH)
+    if days < 0.9:
+        return []
+    found = [(pd.DateOffset(days=round(days)), round(days) * _DAY)]
+    if round(days) == 1:
+        found.append((offsets.BusinessDay(), _DAY))
+    if 13 <= days <= 17:
+        found += [(offsets.SemiMonthBegin(), _MONTH / 2), (offsets.SemiMonthEnd(), _MONTH / 2)]
+    if days >= 27:
+        kinds = offsets.MonthEnd, offsets.BusinessMonthEnd, offsets.BusinessMonthBegin
+        monthly = [pd.DateOffset(months=months), *(kind(months) for kind in kinds)]
+        found = [(offset, months * _MONTH) for offset in monthly] + found
+    return found
+
+
+def nominal_rate(seconds: np.ndarray) -> float | None:
+    """The sampling rate of increasing times, whatever their gaps, jitter and rounding."""
+    if len(seconds) < 2:
+        return None
+    steps = np.diff(seconds)
+    typical = np.median(steps)
+    ordinary = steps[steps < 2.01 * typical] if _is_rounded(steps, typical) else steps[abs(steps / typical - 1) < 0.5]
+    return float(f"{1 / (ordinary.mean() if len(ordinary) else typical):.12g}")
+
+
+def _is_rounded(steps: np.ndarray, typical: float) -> bool:
+    """Stamps with too few digits alternate between one step and two, evenly; lost rows come in no such order."""
+    doubles = np.flatnonzero(np.isclose(steps, 2 * typical) | np.isclose(steps, typical / 2))
+    return len(doubles) > max(8, len(steps) / 50) and np.ptp(np.diff(doubles)) <= 1 and typical < 0.5

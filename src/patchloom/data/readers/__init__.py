@@ -1,0 +1,1 @@
+"""From files to recordings and datasets: a module for each format or layout."""

@@ -1,0 +1,181 @@
+"""Delimited text: find the dialect, the header and the first row of data, then let pyarrow read it."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import charset_normalizer
+import pandas as pd
+import pyarrow as pa
+from clevercsv import Sniffer
+from pyarrow import csv as arrow_csv
+
+from patchloom.data.lengths import unit_seconds
+from patchloom.data.units import is_known, split_unit
+from patchloom.errors import MAX_LINE_BYTES, InputError, check_limit, check_memory
+from patchloom.feedback import note
+
+NOT_AVAILABLE = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "<NA>"]
+
+_HEAD_LINES = 200
+_NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.IGNORECASE)
+_DATE = re.compile(r"\d{1,4}([-/.]\d{1,2}[-/.]\d{1,4}|:\d\d|-\d\d$|[- ][a-z]{3,9}[- ]\d)|[a-z]{3,9} \d\d?,? \d{4}", re.I)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    names: list[str] | None  # None with no header
+    first_row: int  # of data, counting the rows of the head
+    kinds: list[str]  # of each column: "number", "date" or "text"
+
+
+def decode(path: Path) -> str:
+    check_memory(f"reading {path}", 4.0 * path.stat().st_size, "split the file, or convert it to Parquet")
+    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    if text is None or "\0" in (content := str(text))[:4096]:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; export it as CSV")
+    return content.removeprefix("\ufeff")
+
+
+def read_delimited(path: Path, text_columns: Collection[str] = ()) -> pd.DataFrame:
+    """A table whose `text_columns` (lower case) stay as written. With no header, its columns are numbers."""
+    text = decode(path)
+    lines = [match[0] for match in islice(re.finditer(r"[^\r\n]*(?:\r\n|\r|\n|$)", text), _HEAD_LINES)]
+    check_limit(f"bytes in a line of {path}", max(map(len, lines)), MAX_LINE_BYTES, "write a row per instant")
+    filled = [line.strip("\r\n") for line in lines if line.strip() and not line.startswith("#")]
+    if not filled:
+        raise InputError(f"{path} is empty")
+    delimiter = _delimiter(filled)
+    if delimiter == " " and any(line != " ".join(line.split()) for line in filled):  # columns aligned by padding
+        text = re.sub(r"[ \t]+", " ", re.sub(r"(?m)^[ \t]+|[ \t]+(?=\r?$)", "", text))
+        lines = list(islice(io.StringIO(text, newline=""), _HEAD_LINES))
+
+    reader = csv.reader(lines, delimiter=delimiter)
+    try:
+        rows, row_ends = zip(*(([cell.strip() for cell in row], reader.line_num) for row in reader), strict=True)
+    except csv.Error as error:
+        raise InputError(f"{path} is not a table ({error}); write a row per instant") from error
+    layout = _layout(list(rows))
+    if layout.first_row >= len(rows) or not any(map(any, rows[layout.first_row :])):
+        raise InputError(f"{path} has a header but no rows")
+    skipped = row_ends[layout.first_row - 1] if layout.first_row else 0
+    names = layout.names or [""] * len(layout.kinds)
+    as_text = [kind == "date" or name.casefold() in text_columns for name, kind in zip(names, layout.kinds, strict=True)]
+    body = text[sum(map(len, lines[:skipped])) :]
+    table = _parse(path, body, delimiter, _decimal_mark(path, list(rows[layout.first_row :]), layout, delimiter), as_text)
+    table.columns = layout.names or range(len(names))
+    return table
+
+
+def _delimiter(lines: list[str]) -> str:
+    # The last lines of the head are clear of any preamble. A space is the last resort, as dates and names hold some.
+    sample = [line[:2000] for line in lines[-12:]]
+    candidates = [mark for mark in "\t;|," if sum(mark in line for line in sample) > len(sample) / 2]
+    if len(candidates) > 1:
+        if candidates[1:] == [","] and len(candidates) == 2 and all(candidates[0] in line for line in sample) and candidates[0] in lines[0]:
+            return candidates[0]  # the commas are decimal
+        dialect = Sniffer().sniff("\n".join(sample), delimiters=candidates)
+        return (dialect and dialect.delimiter) or candidates[0]
+    if candidates:
+        return candidates[0]
+    cells = sample[-1].split()
+    return " " if len(cells) > 1 and any(_kind(cell) == "number" for cell in cells) else ","
+
+
+def _kind(cell: str) -> str:
+    if cell in NOT_AVAILABLE:
+        return ""
+    return "date" if _DATE.match(cell) else "number" if _NUMBER.fullmatch(cell) else "text"
+
+
+def _layout(rows: list[list[str]]) -> _Layout:
+    """Learn what data looks like from the end of the head, then find where it starts and the header above it."""
+    filled = [index for index, row in enumerate(rows) if any(row) and not (row[0].startswith("#") and not any(row[1:]))]
+    if not filled:
+        return _Layout(None, len(rows), [])
+    tail = [rows[index] for index in filled[max(len(filled) // 2, len(filled) - 20) :]]
+    width = Counter(map(len, tail)).most_common(1)[0][0]
+    kinds = []
+    for column in zip(*(row for row in tail if len(row) == width), strict=True):
+        seen = Counter(filter(None, map(_kind, column)))
+        kinds.append(seen.most_common(1)[0][0] if seen else "")
+    typed = [column for column, kind in enumerate(kinds) if kind in ("number", "date")]
+    wide = [index for index in filled if len(rows[index]) >= width or (len(rows[index]) == width - 1 and not kinds[-1])]
+
+    def is_data(row: list[str]) -> bool:
+        found = [_kind(row[column]) for column in typed]
+        return any(found) and "text" not in found
+
+    first = next((index for index in wide if is_data(rows[index])), None)
+    if first is None:  # all text: the header is the first of the fullest rows
+        header = max(wide, key=lambda index: sum(map(bool, rows[index])))
+        return _Layout(_names(rows[header], None, width), header + 1, kinds)
+
+    above = [index for index in wide if index < first and 2 * sum(map(bool, rows[index])) > len(typed)]
+    wordy = [index for index in above if all(_kind(rows[index][column]) in ("text", "") for column in typed)]
+    if len(wordy) > 1 and _are_units(rows[wordy[-1]]):
+        return _Layout(_names(rows[wordy[-2]], rows[wordy[-1]], width), wordy[-1] + 1, kinds)
+    if above:
+        header = (wordy or above)[-1]
+        return _Layout(_names(rows[header], None, width), header + 1, kinds)
+    # pandas writes 0, 1, 2, ... as the header of an unnamed table.
+    numbering = [cell for cell in rows[first] if cell]
+    if len(numbering) > 1 and numbering == list(map(str, range(len(numbering)))):
+        return _Layout(rows[first] if not rows[first][0] else None, first + 1, kinds)
+    return _Layout(None, first, kinds)
+
+
+def _are_units(row: list[str]) -> bool:
+    cells = [cell for cell in row if cell]
+    units = [cell[0] in "([" or cell == "%" or is_known(cell) or bool(unit_seconds(cell)) for cell in cells]
+    return 2 * sum(units) >= len(cells)
+
+
+def _names(header: list[str], units: list[str] | None, width: int) -> list[str]:
+    names = [*header, ""][:width]
+    names[0] = names[0].removeprefix("# ")
+    for column, unit in enumerate((units or [])[:width]):
+        if unit and not split_unit(names[column])[1]:
+            names[column] += f" ({unit.strip('()[]')})"
+    return names
+
+
+def _decimal_mark(path: Path, rows: list[list[str]], layout: _Layout, delimiter: str) -> str:
+    numbers = [cell for row in rows for cell, kind in zip(row, layout.kinds, strict=False) if kind == "number"]
+    with_comma = [cell for cell in numbers if "," in cell]
+    if not with_comma or any("." in cell for cell in numbers):
+        return "."
+    if delimiter != ";" and all(re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", cell) for cell in with_comma):
+        raise InputError(f"{path}: the comma in {with_comma[0]} may mark decimals or thousands; save it with neither")
+    return ","
+
+
+def _parse(path: Path, body: str, delimiter: str, decimal: str, as_text: list[bool]) -> pd.DataFrame:
+    columns = [str(index) for index in range(len(as_text))]
+    last_line = "" if body.endswith(("\n", "\r")) else body[-MAX_LINE_BYTES // 16 :].splitlines()[-1]
+
+    def on_odd_row(row: arrow_csv.InvalidRow) -> str:
+        if row.text == last_line and row.actual_columns < row.expected_columns:
+            note(f"{path}: the last line is cut off, and is left out")
+            return "skip"
+        return "skip" if not row.text.strip(f' \t"{delimiter}') or row.text.startswith("#") else "error"
+
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(body.encode()),
+            arrow_csv.ReadOptions(column_names=columns, block_size=max(2**20, 64 * len(columns))),
+            arrow_csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_odd_row, newlines_in_values='"' in body),
+            arrow_csv.ConvertOptions(
+                column_types={name: pa.string() for name, text in zip(columns, as_text, strict=True) if text},
+                null_values=NOT_AVAILABLE,
+                decimal_point=decimal,
+            ),
+        )
+    except pa.ArrowInvalid as error:
+        raise InputError(f"{path} has a row that does not fit its {len(columns)} columns: {error}") from error
+    return table.to_pandas()

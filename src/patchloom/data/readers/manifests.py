@@ -1,0 +1,53 @@
+"""A manifest: a table with the `path` of a recording and its label on each row."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from patchloom.data.dataset import Dataset
+from patchloom.data.readers.options import ReadOptions, find_column
+from patchloom.data.readers.recordings import as_recording
+from patchloom.errors import InputError, check_positive, listed
+
+COLUMNS = ("path", "start", "end", "at", "rate", "rpm")
+
+
+def is_manifest(table: pd.DataFrame) -> bool:
+    column = find_column("path", list(table))
+    return column is not None and table[column].dtype.kind == "O"
+
+
+def read_manifest(file: Path, table: pd.DataFrame, label: str | None, group: str | None, options: ReadOptions) -> Dataset:
+    table = table.dropna(how="all")
+    roles = {role: find_column(role, list(table)) for role in COLUMNS} | {"label": label, "group": group}
+    rows = pd.DataFrame({"label": None} | {role: table[name] for role, name in roles.items() if name}, table.index)
+    if (blank := rows["path"].isna()).any():
+        raise InputError(f"{file}: row {blank.idxmax() + 1} has no path")
+    # Another spelling of a path is still the same recording, and must stay on one side of a split.
+    paths = {path: file.parent / path.replace("\\", "/") for path in rows["path"].unique()}
+    same_file = rows["path"].map({path: str(full.resolve()) for path, full in paths.items()})
+
+    recordings, labels = [], []
+    for _, own in rows.groupby(same_file, sort=False):
+        path = own["path"].iloc[0]
+        rates = _numbers(own, "rate", file)
+        if len(rates) > 1:
+            raise InputError(f"{file} gives {path} several rates: {listed(rates)}")
+        try:
+            recordings.append(as_recording(paths[path], replace(options, rate=rates[0] if rates else options.rate)))
+        except InputError as error:
+            raise InputError(f"{file}, row {own.index[0] + 1}: {error}") from error
+        labels.append(own)
+    data = Dataset(recordings, labels)
+    # Cases keep the manifest's order, so that predictions line up with its rows.
+    order = pd.concat(labels).index.argsort()
+    data = data.with_segments(data.segments.iloc[order])
+    speeds = _numbers(rows, "rpm", file)
+    data.rpm = float(pd.Series(speeds).median()) if speeds else None
+    return data
+
+
+def _numbers(rows: pd.DataFrame, column: str, file: Path) -> list[float]:
+    values = rows[column].dropna().unique() if column in rows else []
+    return [check_positive(f"{column} in {file}", value) for value in values]

@@ -1,0 +1,70 @@
+"""The options that every reader takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
+
+from patchloom.errors import InputError, check_positive, listed
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    channels: str | Sequence[str] | Mapping[str, str] | None = None  # names or globs; {new name: glob} also renames
+    exclude: str | Sequence[str] | None = None
+    missing: float | str | Sequence[float | str] | None = None  # None: the conventional sentinels
+    time: str | None = None  # the time column
+    rate: float | None = None  # Hz, where the data does not say
+    dayfirst: bool | None = None  # settles dates such as 01/02/2024
+
+    def __post_init__(self) -> None:
+        if self.rate is not None:
+            check_positive("rate", self.rate)
+
+    def lasting(self) -> dict[str, object]:
+        """The options that a model applies to later files too. Channels are then matched by its own names."""
+        return {key: value for key, value in asdict(self).items() if value is not None and key != "rate"}
+
+    def choose(self, names: Sequence[str], default: Sequence[str], source: str) -> dict[str, str]:
+        """The chosen columns, each with its name as a channel. `default` is what is used with no `channels`."""
+        if self.channels is None:
+            chosen = {name: name for name in default}
+        elif isinstance(self.channels, Mapping):
+            chosen = {}
+            for new, pattern in self.channels.items():
+                found = _matching(pattern, names) or _required(new, names, source, pattern)
+                if len(found) > 1:
+                    raise InputError(f"{pattern!r} is to name one channel of {source}, but matches {listed(found)}")
+                chosen[found[0]] = new
+        else:
+            chosen = {name: name for pattern in as_list(self.channels) for name in _required(pattern, names, source)}
+        excluded = {name for pattern in as_list(self.exclude) for name in _matching(pattern, names)}
+        return {name: new for name, new in chosen.items() if name not in excluded}
+
+
+def as_list(value: object) -> list:
+    return [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]
+
+
+def find_column(name: str, names: Sequence[str]) -> str | None:
+    """The column of that name, in any letter case."""
+    alike = [other for other in names if other.strip().casefold() == str(name).strip().casefold()]
+    return name if name in names else alike[0] if len(alike) == 1 else None
+
+
+def require_column(role: str, name: str, names: Sequence[str], source: str) -> str:
+    found = find_column(name, names)
+    if found is None:
+        raise InputError(f"{source} has no {role} column {name!r}; its columns are {listed(names, 30)}")
+    return found
+
+
+def _matching(pattern: str, names: Sequence[str]) -> list[str]:
+    exact = find_column(pattern, names)
+    return [exact] if exact else [name for name in names if fnmatchcase(name.casefold(), str(pattern).casefold())]
+
+
+def _required(pattern: str, names: Sequence[str], source: str, asked: str | None = None) -> list[str]:
+    found = _matching(pattern, names)
+    if not found:
+        raise InputError(f"{source} has no channel {asked or pattern!r}; it has {listed(names, 30)}")
+    return found

@@ -1,0 +1,131 @@
+"""From a table with a row per instant to a recording."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchloom.data.readers.delimited import NOT_AVAILABLE
+from patchloom.data.readers.options import ReadOptions, as_list
+from patchloom.data.readers.times import read_clock, time_columns
+from patchloom.data.recording import Recording, Stream, as_samples
+from patchloom.errors import MAX_CHANNELS, InputError, check_limit, listed
+from patchloom.feedback import note
+
+_SENTINELS = (-9999.0, -999.0, -200.0)
+_NOT_A_SENSOR = re.compile(
+    r"|unnamed: \d+|id|.*[ _.-]id|index|idx|#|row|labels?|class|subject|person|participant|patient|user|group"
+)
+_COUNTER = re.compile(r"(sample|frame|packet|record|seq|sequence|count|counter|step|n|no|nr|num|number)([ _.#].*)?")
+
+
+def is_table(data: Any) -> bool:
+    return isinstance(data, pd.DataFrame | pd.Series) or hasattr(data, "to_pandas")
+
+
+def tidy(data: Any, source: str) -> pd.DataFrame:
+    """A pandas, polars or Arrow table with text for column names, time as a column, and no rows of padding."""
+    table = pd.DataFrame(data if isinstance(data, pd.DataFrame | pd.Series) else data.to_pandas())
+    check_limit(f"columns in {source}", table.shape[1], MAX_CHANNELS, "a table has a row per instant: transpose it?")
+    named = list(table.columns) != list(range(table.shape[1]))
+    table = table.set_axis([str(name).strip() for name in table.columns], axis=1)
+    index = table.index
+    timed = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex)
+    if (timed or any(index.names)) and not set(index.names) & set(table.columns):
+        table = table.rename_axis(index.name or "time").reset_index() if timed else table.reset_index()
+    table = table.reset_index(drop=True)
+    for position in np.flatnonzero([isinstance(kind, pd.StringDtype) for kind in table.dtypes]):
+        text = table.iloc[:, position].str.strip()
+        table.isetitem(position, text.mask(text == ""))
+    if "" in table.columns:
+        table = table.loc[:, (table.columns != "") | table.notna().any().to_numpy()]
+    if repeated := [name or "nothing" for name, count in Counter(table.columns).items() if count > 1]:
+        raise InputError(f"{source} has several columns named {listed(repeated)}; rename them")
+    if not table.size:
+        raise InputError(f"{source} holds no samples")
+    table.attrs = {"named": named}
+    return table
+
+
+def to_recording(
+    table: pd.DataFrame, options: ReadOptions, source: str, reserved: Collection[str] = (), from_file: bool = False
+) -> tuple[Recording, pd.DataFrame]:
+    """The recording in a tidy table, and the `reserved` columns (a label, a group) in the recording's row order."""
+    named = table.attrs["named"]
+    times = time_columns(table.drop(columns=list(reserved)), options, source)
+    if times or from_file:
+        # With a clock an empty row says nothing; without one it is a missing sample, unless it trails the file.
+        blank = table.isna().all(axis=1).to_numpy()
+        blank = blank if times else np.logical_and.accumulate(blank[::-1])[::-1]
+        table = table[~blank] if blank.any() else table
+    if table.empty:
+        raise InputError(f"{source} holds no samples")
+    clock, rows, seconds, rate = read_clock(table, times, options, source)
+
+    candidates = [name for name in table if name not in times and name not in reserved]
+    sensors = candidates if options.channels else [name for name in candidates if _is_sensor(name, table, options)]
+    chosen = options.choose(candidates, sensors, source)
+    if ignored := [name for name in options.choose(candidates, candidates, source) if name and name not in chosen]:
+        note(f"{source}: {listed(ignored)} is not taken as a channel (text, a label, an id or a counter)")
+    if not chosen:
+        raise InputError(f"{source} has no column of numbers to use as a channel; it has {listed(table.columns)}")
+    values = np.stack([_numbers(table[name], options, source)[rows] for name in chosen])
+    mark_missing(values, list(chosen), options, source, from_file)
+    stream = Stream(tuple(chosen.values()), as_samples(values, source), rate, seconds)
+    recording = Recording((stream,), clock, source, named or isinstance(options.channels, dict), options.lasting())
+    return recording, table[list(reserved)].iloc[rows]
+
+
+def _is_sensor(name: str, table: pd.DataFrame, options: ReadOptions) -> bool:
+    column = table[name]
+    if _NOT_A_SENSOR.fullmatch(name.casefold()) or re.fullmatch(r".*[a-z](Id|ID)", name):
+        return False
+    if column.dtype.kind not in "biuf":
+        cells = _cells(column.head(1000), options).dropna()
+        return len(cells) > 0 and cells.str.fullmatch(r"[-+]?[\d.,' ]*\d[\d.,]*([eE][-+]?\d+)?").mean() >= 0.5
+    may_count = _COUNTER.fullmatch(name.casefold()) or (name == table.columns[0] and column.dtype.kind in "iu")
+    return not (may_count and len(table.columns) > 1 and len(column) > 3 and (column.diff() == 1).mean() > 0.7 and column.dtype.kind != "b")
+
+
+def _cells(column: pd.Series, options: ReadOptions) -> pd.Series:
+    text = column.astype("str").str.strip().str.replace("−", "-")
+    return text.mask(text.isin([*NOT_AVAILABLE, *map(str, as_list(options.missing))]))
+
+
+def _numbers(column: pd.Series, options: ReadOptions, source: str) -> np.ndarray:
+    if column.dtype.kind in "biuf":
+        return column.to_numpy(np.float32 if column.dtype == np.float32 else np.float64, na_value=np.nan)
+    text = _cells(column, options)
+    if text.str.fullmatch(r"-?(0|\d{4,}),\d+|-?\d+,(\d\d?|\d{4,})").any():  # commas that cannot mark thousands
+        text = text.str.replace(",", ".")
+    numbers = pd.to_numeric(text, errors="coerce")
+    if (bad := numbers.isna() & text.notna()).any():
+        row = bad.idxmax()
+        raise InputError(
+            f"{source}: {column.name} holds {column[row]!r} in row {row + 1:,}, which is not a plain number. If it "
+            "means no reading, give it as missing; to leave the column out, give exclude"
+        )
+    return numbers.to_numpy(np.float64, na_value=np.nan)
+
+
+def mark_missing(values: np.ndarray, names: list[str], options: ReadOptions, source: str, from_file: bool) -> None:
+    """Set to NaN, in place, the values named as missing, or else a file's conventional sentinels."""
+    if options.missing is not None:
+        marks = pd.to_numeric(pd.Series(as_list(options.missing), dtype=object), errors="coerce").dropna()
+        values[np.isin(values, marks.to_numpy(values.dtype))] = np.nan
+        return
+    for name, channel in zip(names, values, strict=True) if from_file else ():
+        for sentinel in _SENTINELS:
+            if (hits := channel == sentinel).any() and _lies_far_below(sentinel, channel[~hits & np.isfinite(channel)]):
+                channel[hits] = np.nan
+                note(f"{source}: {hits.sum():,} values of {sentinel:g} in {name} are taken as missing (see missing)")
+
+
+def _lies_far_below(sentinel: float, others: np.ndarray) -> bool:
+    if not len(others):
+        return True
+    gap = others.min() - sentinel
+    return bool(gap >= -sentinel / 2 and (others.min() >= 0 or gap > 5 * others.std()))

@@ -1,0 +1,206 @@
+"""A recording: named channels, each with its clock and unit."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from patchloom.data.clock import Clock, nominal_rate
+from patchloom.data.units import split_unit
+from patchloom.errors import MAX_CHANNELS, InputError, check_limit, check_positive, listed
+from patchloom.feedback import note
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Channels that were sampled together."""
+
+    names: tuple[str, ...]
+    values: np.ndarray  # (channels, time); NaN where missing
+    rate: float | None = None  # Hz
+    times: np.ndarray | None = None  # increasing seconds; None for row / rate
+
+    def __len__(self) -> int:
+        return self.values.shape[1]
+
+    def seconds(self, rows: np.ndarray) -> np.ndarray:
+        """When rows were sampled. With no rate, a row counts as a second."""
+        return rows / (self.rate or 1.0) if self.times is None else self.times[rows]
+
+    def row(self, seconds: float) -> int:
+        """The row nearest to an instant, which may lie outside the stream."""
+        rate = self.rate or 1.0
+        if self.times is None:
+            return round(seconds * rate)
+        if self.times[0] <= seconds <= self.times[-1]:
+            return int(np.searchsorted(self.times, seconds - 0.5 / rate))
+        edge = 0 if seconds < self.times[0] else len(self) - 1
+        return edge + round((seconds - self.times[edge]) * rate)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recording:
+    """Named channels over time. Make one with `patchloom.read` or `Recording.from_arrays`.
+
+    >>> Recording.from_arrays({"acc": (np.zeros((3, 100)), 50)}).channels
+    ['acc.0', 'acc.1', 'acc.2']
+    """
+
+    streams: tuple[Stream, ...]
+    clock: Clock = field(default_factory=Clock)
+    source: str = "the data"
+    named: bool = True  # False where the names are only column numbers
+    read_options: Mapping[str, Any] = field(default_factory=dict)  # a model reads later files the same way
+
+    def __post_init__(self) -> None:
+        names = self.channels
+        check_limit(f"channels in {self.source}", len(names), MAX_CHANNELS, "arrays are (channels, time): transpose?")
+        if not names or not all(map(len, self.streams)):
+            raise InputError(f"{self.source} holds no samples")
+        if len(set(names)) < len(names):
+            repeated = [name for name, count in Counter(names).items() if count > 1]
+            raise InputError(f"{self.source} has several channels named {listed(repeated)}; rename them")
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, tuple[ArrayLike, float | ArrayLike]]) -> "Recording":
+        """From `{name: (values, rate in Hz)}` or `{name: (values, times in seconds)}`.
+
+        Values are (time,) or (channels, time). A name may end in its unit: "acc (g)".
+        """
+        streams = []
+        for name, entry in arrays.items():
+            if not isinstance(entry, tuple) or len(entry) != 2:
+                raise InputError(f"{name} must be a pair: (values, rate in Hz) or (values, times in seconds)")
+            values = as_samples(entry[0], name)
+            base, unit = split_unit(name)
+            suffix = f" ({unit})" if unit else ""
+            names = (name,) if len(values) == 1 else tuple(f"{base}.{index}{suffix}" for index in range(len(values)))
+            if np.ndim(entry[1]) == 0:
+                streams.append(Stream(names, values, check_positive(f"the rate of {name}", entry[1])))
+                continue
+            times = np.asarray(entry[1], np.float64)
+            if times.shape != values.shape[1:] or not np.isfinite(times).all():
+                raise InputError(f"{name} has {values.shape[1]} samples, and needs as many finite times: {times.shape}")
+            rows = ordered_rows(times, name)
+            streams.append(Stream(names, values[:, rows], nominal_rate(times[rows]), times[rows]))
+        return cls(tuple(streams))
+
+    @classmethod
+    def from_array(cls, values: ArrayLike, rate: float | None = None, source: str = "the data") -> "Recording":
+        """From one (channels, time) array, whose channels are known only by their order."""
+        samples = as_samples(values, source)
+        return cls((Stream(tuple(map(str, range(len(samples)))), samples, rate),), source=source, named=False)
+
+    @property
+    def channels(self) -> list[str]:
+        return [name for stream in self.streams for name in stream.names]
+
+    @property
+    def units(self) -> dict[str, str | None]:
+        return {name: split_unit(name)[1] for name in self.channels}
+
+    @property
+    def main(self) -> Stream:
+        """The fastest stream. Row numbers refer to it."""
+        return self.streams[0] if len(self.streams) == 1 else max(self.streams, key=lambda stream: stream.rate or 0)
+
+    @property
+    def rate(self) -> float | None:
+        return self.main.rate
+
+    def __len__(self) -> int:
+        return len(self.main)
+
+    def __getitem__(self, channel: str) -> np.ndarray:
+        for stream in self.streams:
+            if channel in stream.names:
+                return stream.values[stream.names.index(channel)]
+        raise InputError(f"{self.source} has no channel {channel!r}; it has {listed(self.channels)}")
+
+    def __repr__(self) -> str:
+        return f"Recording({listed(self.channels)}; {len(self):,} samples; rate={self.rate})"
+
+    def with_rate(self, rate: float | None) -> "Recording":
+        """Supply the rate where the data has none."""
+        if rate is None or self.rate is not None:
+            return self
+        return replace(self, streams=tuple(replace(stream, rate=rate) for stream in self.streams))
+
+    def head(self, rows: int) -> "Recording":
+        """The recording up to a row, as a view."""
+        end = float(self.main.seconds(np.array(rows - 1)))
+        streams = []
+        for stream in self.streams:
+            count = rows if stream is self.main else int((stream.seconds(np.arange(len(stream))) <= end).sum())
+            times = None if stream.times is None else stream.times[:count]
+            streams.append(replace(stream, values=stream.values[:, :count], times=times))
+        return replace(self, streams=tuple(streams))
+
+    def to_pandas(self) -> pd.DataFrame:
+        """A row per instant, indexed by time where that is known."""
+        frames = []
+        for stream in self.streams:
+            rows = np.arange(len(stream))
+            index = self.clock.stamps(stream.seconds(rows)) if stream.rate else rows
+            frames.append(pd.DataFrame(stream.values.T, index, list(stream.names)))
+        return pd.concat(frames, axis=1, sort=True)
+
+
+def as_floats(values: ArrayLike, source: str) -> np.ndarray:
+    """Floats with NaN for what is missing. The caller's array is viewed or copied, never changed."""
+    try:
+        if np.iscomplexobj(values):
+            raise ValueError("it holds complex numbers")
+        array = values.astype(float).filled(np.nan) if np.ma.isMaskedArray(values) else np.asarray(values)  # type: ignore[union-attr]
+        array = array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{source} must be a rectangular array of real numbers: {error}") from error
+    infinite = np.isinf(array)
+    if infinite.any():
+        note(f"{source}: {infinite.sum():,} infinite values are treated as missing")
+        return np.where(infinite, np.nan, array)
+    return array
+
+
+def as_samples(values: ArrayLike, source: str) -> np.ndarray:
+    array = as_floats(values, source)
+    if array.ndim not in (1, 2):
+        raise InputError(f"{source} must have shape (channels, time) or (time,), got {array.shape}")
+    return np.atleast_2d(array)
+
+
+def ordered_rows(times: np.ndarray, source: str) -> np.ndarray | slice:
+    """The rows in time order, keeping the first of each repeated time."""
+    if (times[1:] > times[:-1]).all():
+        return slice(None)
+    distinct, rows = np.unique(times, return_index=True)
+    repeats = len(times) - len(distinct)
+    if repeats > max(3, len(times) / 10):
+        raise InputError(
+            f"{source}: {repeats:,} of {len(times):,} rows repeat a timestamp. If the rows are of several machines or "
+            "people, give group or split the file; if the timestamps are coarser than the samples, give rate"
+        )
+    if (np.diff(rows) < 0).any():
+        note(f"{source}: rows were out of time order, and are sorted")
+    if repeats:
+        note(f"{source}: {repeats:,} rows repeat a timestamp; the first of each is kept")
+    return rows
+
+
+def join(recordings: Sequence[Recording], prefixes: Sequence[str], source: str) -> Recording:
+    """One recording from the files of several sensors, aligned by their start times."""
+    dated = [recording.clock.origin is not None for recording in recordings]
+    if any(dated) != all(dated):
+        raise InputError(f"only some of the files of {source} have dates, so they cannot be aligned")
+    clock = min((part.clock for part in recordings), key=lambda clock: clock.origin or 0)
+    streams = []
+    for recording, prefix in zip(recordings, prefixes, strict=True):
+        delay = 0.0 if clock.origin is None else clock.seconds(recording.clock.origin)
+        for stream in recording.streams:
+            names = tuple(f"{prefix}.{name}" for name in stream.names)
+            streams.append(replace(stream, names=names, times=None if stream.times is None else stream.times + delay))
+    return Recording(tuple(streams), clock, source)

@@ -1,0 +1,41 @@
+"""Units in column names, and conversion between the ones that sensors commonly mix."""
+
+import math
+import re
+
+_BRACKETED = re.compile(r"(.*?\S)\s*[(\[]([^()\[\]]+)[)\]]")
+
+# For each quantity, unit: (scale, offset) to the first one. Case matters only where it tells milli from mega.
+_QUANTITIES: list[dict[str, tuple[float, float]]] = [
+    {"m/s2": (1, 0), "m/s/s": (1, 0), "g": (9.80665, 0), "G": (9.80665, 0), "mg": (9.80665e-3, 0), "mm/s2": (1e-3, 0)},
+    {"rad/s": (1, 0), "deg/s": (math.pi / 180, 0), "dps": (math.pi / 180, 0), "rpm": (math.pi / 30, 0)},
+    {"m/s": (1, 0), "mm/s": (1e-3, 0), "in/s": (0.0254, 0), "km/h": (1 / 3.6, 0), "mph": (0.44704, 0)},
+    {"m": (1, 0), "cm": (1e-2, 0), "mm": (1e-3, 0), "um": (1e-6, 0)},
+    {"V": (1, 0), "mV": (1e-3, 0), "uV": (1e-6, 0), "kV": (1e3, 0)},
+    {"A": (1, 0), "mA": (1e-3, 0), "uA": (1e-6, 0), "kA": (1e3, 0)},
+    {"W": (1, 0), "mW": (1e-3, 0), "kW": (1e3, 0), "MW": (1e6, 0)},
+    {"Pa": (1, 0), "hPa": (100, 0), "mbar": (100, 0), "kPa": (1e3, 0), "bar": (1e5, 0), "MPa": (1e6, 0)}
+    | {"psi": (6894.757, 0)},
+    {"K": (1, 0), "degC": (1, 273.15), "C": (1, 273.15), "degF": (5 / 9, 255.37222), "F": (5 / 9, 255.37222)},
+]
+_SPELLINGS = str.maketrans({"²": "2", "^": None, "*": None, " ": None, "°": "deg", "µ": "u", "μ": "u"})
+
+
+def split_unit(header: str) -> tuple[str, str | None]:
+    """ "acc x (g)" -> ("acc x", "g")."""
+    match = _BRACKETED.fullmatch(header.strip())
+    return (match[1], match[2].strip()) if match else (header.strip(), None)
+
+
+def is_known(unit: str) -> bool:
+    return any(unit.translate(_SPELLINGS) in quantity for quantity in _QUANTITIES)
+
+
+def conversion(given: str, wanted: str) -> tuple[float, float] | None:
+    """The scale and offset that take values from one unit to another; None where that is not known."""
+    given, wanted = given.translate(_SPELLINGS), wanted.translate(_SPELLINGS)
+    for quantity in _QUANTITIES:
+        if given in quantity and wanted in quantity:
+            (scale, offset), (wanted_scale, wanted_offset) = quantity[given], quantity[wanted]
+            return scale / wanted_scale, (offset - wanted_offset) / wanted_scale
+    return (1.0, 0.0) if given.casefold() == wanted.casefold() else None

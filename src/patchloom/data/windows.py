@@ -1,0 +1,120 @@
+"""Windows as offsets into shared samples, so memory does not grow with their overlap."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from patchloom.data.grid import Signal
+
+
+@dataclass(frozen=True, eq=False)
+class Windows:
+    samples: np.ndarray  # (time, channels): every signal, end to end
+    length: int
+    # For each window:
+    start: np.ndarray
+    low: np.ndarray  # the samples that it may see or be moved within, `high` excluded; others are masked
+    high: np.ndarray
+    case: np.ndarray  # the segment that it was cut from
+
+    @classmethod
+    def of_cases(cls, cases: np.ndarray) -> "Windows":
+        """One window for each case of a (cases, channels, time) array."""
+        count, channels, length = cases.shape
+        start = np.arange(count) * length
+        samples = np.ascontiguousarray(cases.transpose(0, 2, 1)).reshape(-1, channels)
+        return cls(samples, length, start, start, start + length, np.arange(count))
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Windows":
+        return replace(self, start=self.start[index], low=self.low[index], high=self.high[index], case=self.case[index])
+
+    def take(self, index: np.ndarray | slice = slice(None), channel: np.ndarray | None = None) -> np.ndarray:
+        """Copy out some windows: (B, C, L), or (B, 1, L) with a `channel` for each."""
+        start, low, high = self.start[index, None], self.low[index, None], self.high[index, None]
+        rows = start + np.arange(self.length)
+        if channel is None:
+            batch = self.samples.take(rows, axis=0, mode="clip")
+        else:
+            batch = self.samples.take(rows * self.samples.shape[1] + channel[:, None], mode="clip")[..., None]
+        if (start < low).any() or (start + self.length > high).any():
+            batch[(rows < low) | (rows >= high)] = np.nan
+        return batch.transpose(0, 2, 1)
+
+    def covered(self) -> np.ndarray:
+        """The samples that some window holds, each once."""
+        edges = np.zeros(len(self.samples) + 1, np.int32)
+        np.add.at(edges, np.maximum(self.start, self.low), 1)
+        np.add.at(edges, np.minimum(self.start + self.length, self.high), -1)
+        inside = edges.cumsum(dtype=np.int32)[:-1] > 0
+        return self.samples if inside.all() else self.samples[inside]
+
+    def share_present(self, first: int = 0, last: int | None = None) -> np.ndarray:
+        """For each window, the share of its instants from `first` to `last` at which some channel has a value."""
+        last = self.length if last is None else last
+        begin, end = ((self.start + offset).clip(self.low, self.high) for offset in (first, last))
+        missing = np.isnan(self.samples)
+        if not missing.any():
+            return (end - begin) / (last - first)
+        seen = np.concatenate([[0], (~missing.all(1)).cumsum()])
+        return (seen[end] - seen[begin]) / (last - first)
+
+
+class Corpus:
+    """Signals of the same channels, laid end to end so that a batch is one gather."""
+
+    def __init__(self, signals: Sequence[Signal]) -> None:
+        self.signals = signals
+        self.offsets = np.cumsum([0, *map(len, signals)])
+        kind = np.result_type(*{signal.values.dtype for signal in signals})
+        self.samples = np.empty((self.offsets[-1], len(signals[0].values)), kind)
+        np.concatenate([signal.values.T for signal in signals], out=self.samples)
+
+    def spans(self, segments: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+        """Where segments, given in rows of their recordings, lie in `samples`."""
+        source, start, end = (segments[column].to_numpy(np.int64, copy=True) for column in ("recording", "start", "end"))
+        moved = [signal.times is not None or signal.rate != signal.recording.rate for signal in self.signals]
+        if any(moved):
+            for index, rows in segments.groupby("recording").indices.items():
+                if moved[index]:
+                    start[rows], end[rows] = self.signals[index].columns(start[rows], end[rows])
+        return start + self.offsets[source], end + self.offsets[source]
+
+    def windows(self, segments: pd.DataFrame, length: int, hop: int, reach_end: bool = False) -> Windows:
+        """Windows every `hop` inside each segment; `reach_end` adds one that ends with the segment.
+
+        A segment shorter than the window gets one centred on it, which sees the samples around it. A recording
+        shorter than the window is padded before its start.
+        """
+        source = segments["recording"].to_numpy(np.int64)
+        first, last = self.offsets[source], self.offsets[source + 1]
+        start, end = self.spans(segments)
+        short = end - start < length
+        centred = np.where(last - first < length, last - length, (start + end - length) // 2)
+        start, end = np.where(short, centred, start), np.where(short, centred + length, end)
+
+        counts = (end - start - length + (hop - 1 if reach_end else 0)) // hop + 1
+        case = np.repeat(np.arange(len(counts)), counts)
+        rank = np.arange(len(case)) - (counts.cumsum() - counts)[case]
+        starts = np.minimum(start[case] + rank * hop, end[case] - length)
+        return Windows(self.samples, length, starts, np.maximum(start, first)[case], np.minimum(end, last)[case], case)
+
+    def forecasts(self, begin: np.ndarray, end: np.ndarray, context: int, horizon: int, hop: int) -> Windows:
+        """Windows of context and target, for the targets between `begin` and `end` of each signal."""
+        first, last = self.offsets[:-1], self.offsets[:-1] + end
+        starts = [np.arange(low, high - horizon + 1, hop) for low, high in zip(first + begin, last, strict=True)]
+        case = np.repeat(np.arange(len(starts)), list(map(len, starts)))
+        return Windows(self.samples, context + horizon, np.concatenate(starts) - context, first[case], last[case], case)
+
+    def locate(self, source: np.ndarray, start: np.ndarray, end: np.ndarray) -> pd.DataFrame:
+        """Spans of `samples` as a table of `path`, `start` and `end`, in each recording's own time."""
+        parts = []
+        for index, rows in pd.Series(source).groupby(source).indices.items():
+            signal, offset = self.signals[index], self.offsets[index]
+            bounds = {"start": signal.stamps(start[rows] - offset), "end": signal.stamps(end[rows] - offset - 1, 1)}
+            parts.append(pd.DataFrame({"path": signal.recording.source, **bounds}, rows))
+        return pd.concat(parts).sort_index()

@@ -1,0 +1,50 @@
+"""Notes and progress bars. Both go to standard error, so results stay clean."""
+
+import logging
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+logger = logging.getLogger("patchloom")
+
+
+def note(message: str) -> None:
+    """Tell the user about something done to their data. Silence it through the `patchloom` logger."""
+    logger.warning(message, stacklevel=2)
+
+
+@contextmanager
+def few_notes(most: int = 4) -> Iterator[None]:
+    """Around work on many files: show the first notes of each kind, and count the rest."""
+    kinds: Counter[tuple[str, int]] = Counter()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        kinds[record.pathname, record.lineno] += 1
+        return kinds[record.pathname, record.lineno] <= most
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
+    if hidden := sum(max(0, count - most) for count in kinds.values()):
+        note(f"{hidden:,} more notes like those above are not shown")
+
+
+@contextmanager
+def progress_bar(title: str, show: bool | None) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes the share done. `show=None` draws only on a terminal or in a notebook."""
+    if show is None:
+        show = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if not show:
+        yield lambda share: None
+        return
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=console.is_terminal, redirect_stdout=False, refresh_per_second=4) as bar:
+        task = bar.add_task(title, total=1.0)
+        yield lambda share: bar.update(task, completed=share)

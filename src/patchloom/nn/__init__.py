@@ -1,0 +1,33 @@
+"""Plain torch modules, for your own training loop."""
+
+from patchloom.nn.attention import Attention
+from patchloom.nn.encoder import Block, Encoder
+from patchloom.nn.norms import RevIN
+from patchloom.nn.patchtst import PatchTST
+from patchloom.nn.positions import SensorPositions, TimePositions
+from patchloom.nn.tokenizers.features import FeatureTokenizer
+from patchloom.nn.tokenizers.image import ImageTokenizer
+from patchloom.nn.tokenizers.signal import ConvTokenizer, LinearTokenizer
+from patchloom.nn.tokens import Tokens
+from patchloom.nn.vit import ViT
+from patchloom.nn.window_model import WindowTransformer
+from patchloom.store.configs import EncoderConfig, ViTConfig
+
+__all__ = [
+    "Attention",
+    "Block",
+    "ConvTokenizer",
+    "Encoder",
+    "EncoderConfig",
+    "FeatureTokenizer",
+    "ImageTokenizer",
+    "LinearTokenizer",
+    "PatchTST",
+    "RevIN",
+    "SensorPositions",
+    "TimePositions",
+    "Tokens",
+    "ViT",
+    "ViTConfig",
+    "WindowTransformer",
+]

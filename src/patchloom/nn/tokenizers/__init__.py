@@ -1,0 +1,1 @@
+"""Each tokenizer turns one kind of input into `Tokens`."""

@@ -1,0 +1,53 @@
+"""Tokens for classifying: a patch's shape, with the level and amplitude that normalisation would hide."""
+
+import torch
+from torch import Tensor, nn
+
+from patchloom.nn.norms import RevIN, masked_mean
+from patchloom.nn.tokenizers.signal import TOKENIZERS, cut
+from patchloom.nn.tokens import Tokens
+
+_LIMIT = 50.0  # in training spreads: a wild sample stays finite, and cannot swamp its window
+
+
+class FeatureTokenizer(nn.Module):
+    """(B, C, L), scaled by the training data's statistics, to (B, C, N, D); (B, 1, N, D) with `channels` fused.
+
+    A linear or convolutional tokenizer reads the signal twice: as given, and standardised per window. To that is added
+    a projection of each patch's samples, mean, log spread, log spectrum and share of missing samples.
+    """
+
+    def __init__(self, kind: str, patch: int, width: int, stride: int | None = None, channels: int | None = None) -> None:
+        super().__init__()
+        self.fused = channels is not None
+        self.revin = RevIN()
+        self.shape = TOKENIZERS[kind](patch, width, stride, channels=2 * (channels or 1))
+        self.summary = nn.Linear((channels or 1) * (patch + 2 + patch // 2), width, bias=False)
+        self.absence = nn.Parameter(torch.zeros(channels or 1, width))
+
+    def forward(self, x: Tensor) -> Tokens:
+        channels, patch = x.shape[1], self.shape.patch
+        both = torch.cat([x, self.revin(x)[0]], 1).clamp(-_LIMIT, _LIMIT).to(self.absence.dtype)
+        values, mask, time = cut(both, patch, self.shape.stride, "left")
+
+        def by_token(patches: Tensor) -> Tensor:
+            """(B, 2C, N, P) -> (B, spans, N, 2, inputs, P), where spans · inputs = C."""
+            spans = 1 if self.fused else channels
+            return patches.unflatten(1, (2, spans, channels // spans)).permute(0, 2, 4, 1, 3, 5)
+
+        values = by_token(values).contiguous()
+        level, standard = values.unbind(3)
+        mask = None if mask is None else by_token(mask)[:, :, :, 0]
+        mean = masked_mean(level, mask)
+        deviation = level - mean if mask is None else (level - mean) * mask
+        log_spread = (masked_mean(deviation.square(), mask) + 1e-6).log() / 4
+        taper = torch.hann_window(patch + 2, dtype=level.dtype, device=x.device)[1:-1]
+        spectrum = torch.fft.rfft(deviation * taper)[..., 1:]
+        log_power = ((spectrum.real.square() + spectrum.imag.square()) / patch + 1e-4).log() / 4 + 1
+        summary = torch.cat([standard / 2, mean, log_spread, log_power], -1).flatten(-2)
+
+        tokens = self.shape.project(values.flatten(3, 4)) + self.summary(summary)
+        source = None if self.fused else torch.arange(channels, device=x.device).unsqueeze(-1)
+        if mask is None:
+            return Tokens(tokens, time, source)
+        return Tokens(tokens + (1 - mask.to(tokens.dtype).mean(-1)) @ self.absence, time, source, mask.any(-1).any(-1))

@@ -1,0 +1,104 @@
+"""Sensor samples to tokens. A token depends on its own patch alone, and missing samples are NaN."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchloom.errors import InputError
+from patchloom.nn.norms import hold_last, present
+from patchloom.nn.tokens import Tokens
+from patchloom.patches import Pad, patch_grid
+
+
+class Patches(NamedTuple):
+    values: Tensor  # (..., N, P), finite: a missing sample repeats the one before it, and padding is 0
+    mask: Tensor | None  # (..., N, P): True for real samples; None when all are
+    time: Tensor  # (N,): where each patch ends
+
+
+def cut(x: Tensor, patch: int, stride: int, pad: Pad) -> Patches:
+    """`patchloom.patchify` for tensors."""
+    count, padding = patch_grid(int(x.shape[-1]), patch, stride, pad)
+    mask = present(x)
+    x = hold_last(x, mask)
+    if padding:
+        mask = functional.pad(torch.ones_like(x, dtype=torch.bool) if mask is None else mask, (padding, 0))
+        x = functional.pad(x, (padding, 0))
+    time = torch.arange(count, device=x.device) * stride + (patch - padding)
+    return Patches(x.unfold(-1, patch, stride), None if mask is None else mask.unfold(-1, patch, stride), time)
+
+
+class SignalTokenizer(nn.Module):
+    """(B, C, L) -> (B, C, N, D) with weights shared by all channels, or (B, 1, N, D) with `channels` fused.
+
+    A subclass says how a patch becomes a vector.
+    """
+
+    def __init__(self, patch: int, stride: int | None, pad: Pad, channels: int | None) -> None:
+        super().__init__()
+        self.patch, self.stride, self.pad, self.channels = patch, patch if stride is None else stride, pad, channels
+        self.count(patch)  # refuses a bad patch, stride or pad
+
+    def count(self, length: int) -> int:
+        """The number of patches in `length` samples."""
+        return patch_grid(length, self.patch, self.stride, self.pad)[0]
+
+    def project(self, patches: Tensor) -> Tensor:
+        """(..., inputs, P) -> (..., D), where inputs is 1 or the fused channels."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tokens:
+        if x.ndim != 3 or self.channels not in (None, x.shape[1]):
+            raise InputError(f"expected shape (B, {self.channels or 'C'}, L), got {tuple(x.shape)}")
+        values, mask, time = cut(x, self.patch, self.stride, self.pad)
+        filled = None if mask is None else mask.any(-1)
+        if self.channels is None:
+            source = torch.arange(x.shape[1], device=x.device).unsqueeze(-1)
+            return Tokens(self.project(values.unsqueeze(-2)), time, source, filled)
+        filled = None if filled is None else filled.any(1, keepdim=True)
+        return Tokens(self.project(values.transpose(1, 2)).unsqueeze(1), time, None, filled)
+
+
+class LinearTokenizer(SignalTokenizer):
+    """Each token is `patch @ W + b`.
+
+    >>> LinearTokenizer(patch=25, width=8, stride=12)(torch.zeros(2, 3, 500)).values.shape
+    torch.Size([2, 3, 41, 8])
+    """
+
+    def __init__(
+        self, patch: int, width: int, stride: int | None = None, pad: Pad = "left", channels: int | None = None
+    ) -> None:
+        super().__init__(patch, stride, pad, channels)
+        self.projection = nn.Linear((channels or 1) * patch, width)
+
+    def project(self, patches: Tensor) -> Tensor:
+        return self.projection(patches.flatten(-2))
+
+
+class ConvTokenizer(SignalTokenizer):
+    """Two strided convolutions inside each patch, pooled by mean and maximum, then a projection.
+
+    Pooling lets a token describe an event wherever in the patch it falls.
+    """
+
+    def __init__(
+        self, patch: int, width: int, stride: int | None = None, pad: Pad = "left", channels: int | None = None
+    ) -> None:
+        super().__init__(patch, stride, pad, channels)
+        step = max(2, patch // 32)  # so a long patch costs little more than a short one
+        kernel, narrow = max(7, 2 * step + 1), max(1, width // 2)
+        # Two-dimensional convolutions take channels-last input, which is the fast layout on a CPU.
+        self.first = nn.Conv2d(channels or 1, narrow, (1, kernel), (1, step), (0, kernel // 2))
+        self.second = nn.Conv2d(narrow, width, (1, 5), (1, 2), (0, 2))
+        self.projection = nn.Linear(2 * width, width)
+
+    def project(self, patches: Tensor) -> Tensor:
+        x = patches.reshape(-1, patches.shape[-2], 1, self.patch).contiguous(memory_format=torch.channels_last)
+        x = self.second(self.first(x).relu_()).relu_()[:, :, 0].transpose(1, 2)  # (patches, steps, width)
+        return self.projection(torch.cat([x.mean(1), x.max(1).values], -1)).unflatten(0, patches.shape[:-2])
+
+
+TOKENIZERS: dict[str, type[LinearTokenizer | ConvTokenizer]] = {"linear": LinearTokenizer, "conv": ConvTokenizer}

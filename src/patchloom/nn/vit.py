@@ -1,0 +1,48 @@
+"""The Vision Transformer."""
+
+import os
+
+from torch import Tensor, nn
+
+from patchloom.errors import InputError
+from patchloom.nn.encoder import Encoder
+from patchloom.nn.tokenizers.image import ImageTokenizer
+from patchloom.nn.weights import build_with, checkpoint_tensors
+from patchloom.store.checkpoints import Checkpoint, open_checkpoint
+from patchloom.store.configs import ViTConfig
+
+
+class ViT(nn.Module):
+    """Normalised images (B, C, H, W) to logits (B, classes). Any size of at least one patch works.
+
+    >>> import torch
+    >>> ViT.preset("Ti/16", classes=10)(torch.zeros(2, 3, 224, 224)).shape
+    torch.Size([2, 10])
+    """
+
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.tokenizer = ImageTokenizer(config)
+        self.encoder = Encoder(config.encoder)
+        self.head = nn.Linear(config.encoder.width, config.classes) if config.classes else None
+
+    @classmethod
+    def preset(cls, name: str, classes: int = 1000, image_size: int = 224, channels: int = 3) -> "ViT":
+        """An untrained model of a published size, such as "Ti/16", "S/16", "B/16", "B/32", "L/16" or "H/14"."""
+        return cls(ViTConfig.preset(name, classes, image_size, channels))
+
+    @classmethod
+    def from_pretrained(cls, name: str | os.PathLike[str] | Checkpoint) -> "ViT":
+        """A trained model, in evaluation mode, from a hub name, a checkpoint folder or a saved image model."""
+        checkpoint = name if isinstance(name, Checkpoint) else open_checkpoint(name)
+        return build_with(lambda: cls(checkpoint.config), checkpoint_tensors(checkpoint), checkpoint.name)
+
+    def embed(self, images: Tensor) -> Tensor:
+        """The class token after the last LayerNorm: (B, D)."""
+        return self.encoder(self.tokenizer(images), keep=1).values[:, 0]
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.head is None:
+            raise InputError("this ViT has no classification head; call embed() for its features")
+        return self.head(self.embed(images))

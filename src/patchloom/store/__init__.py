@@ -1,0 +1,1 @@
+"""Model folders, checkpoints and caches: a config and NumPy arrays in, the same out."""

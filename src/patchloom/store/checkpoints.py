@@ -1,0 +1,177 @@
+"""Vision Transformer checkpoints in the formats of transformers, timm and patchloom, read as one kind."""
+
+import math
+import os
+import re
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from patchloom.errors import InputError
+from patchloom.store.configs import EncoderConfig, Preprocessing, ViTConfig
+from patchloom.store.folder import SavedModel, is_model, open_model
+from patchloom.store.hub import locate
+from patchloom.store.tensors import Shapes, read_json, read_shapes, reading
+
+KIND = "image"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    weights: Path
+    config: ViTConfig
+    preprocessing: Preprocessing
+    labels: tuple[str, ...]
+    saved: SavedModel | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """What a model folder keeps beside the weights."""
+        return {"network": asdict(self.config), "preprocessing": asdict(self.preprocessing), "labels": self.labels}
+
+
+def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
+    """Read the settings of a hub name, a checkpoint folder or a saved image model. No tensor is loaded."""
+    folder = locate(name)
+    if is_model(folder):
+        return _saved(open_model(folder))
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{name} is not a model: it holds neither patchloom.json nor config.json")
+    settings, weights = read_json(folder / "config.json"), folder / "model.safetensors"
+    family = settings.get("model_type")
+    if family not in ("vit", "dinov2") and "pretrained_cfg" not in settings:
+        raise _unsupported(name, f"the architecture {family!r}")
+    if not weights.is_file():
+        raise InputError(
+            f"{name} has no model.safetensors. Pickled weights (.bin, .pth) can run code and are never opened; if you "
+            "trust them, load the model in its own library and save it there as a single safetensors file"
+        )
+    shapes = read_shapes(weights)
+    with reading(folder / "config.json"):
+        if "pretrained_cfg" in settings:
+            config, preprocessing, labels = _timm(name, settings)
+        else:
+            config, labels = _transformers(name, settings, shapes)
+            preprocessing = _image_processor(name, folder / "preprocessor_config.json")
+        return _checked(Checkpoint(str(name), weights, config, preprocessing, labels))
+
+
+def _checked(checkpoint: Checkpoint) -> Checkpoint:
+    if len(checkpoint.labels) != checkpoint.config.classes:
+        raise ValueError(f"it names {len(checkpoint.labels)} labels for {checkpoint.config.classes} classes")
+    return checkpoint
+
+
+def _unsupported(name: object, what: str) -> InputError:
+    return InputError(
+        f"{name} uses {what}, which patchloom does not run. It runs ViT and DINOv2 checkpoints of transformers, and "
+        "timm's vit_<size>_patch<P>_<pixels>; for another model, copy its weights into a patchloom.nn.ViT"
+    )
+
+
+def _require(name: object, settings: dict[str, Any], supported: dict[str, Any]) -> None:
+    """Refuse any setting that would change the result without changing a tensor."""
+    for key, value in supported.items():
+        if settings.get(key, value) != value:
+            raise _unsupported(name, f"{key}={settings[key]!r}")
+
+
+def _saved(saved: SavedModel) -> Checkpoint:
+    if saved.kind != KIND:
+        raise InputError(f"{saved.folder} holds a {saved.kind}, not an image model")
+    with reading(saved.folder):
+        network, preprocessing = _tuples(saved.config["network"]), _tuples(saved.config["preprocessing"])
+        config = ViTConfig(**{**network, "encoder": EncoderConfig(**network["encoder"])})
+        labels = tuple(map(str, saved.config["labels"]))
+        return _checked(
+            Checkpoint(str(saved.folder), saved.weights, config, Preprocessing(**preprocessing), labels, saved)
+        )
+
+
+def _tuples(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()}
+
+
+def _pair(size: Any) -> tuple[int, int]:
+    if isinstance(size, dict):
+        return size["height"], size["width"]
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def _transformers(name: object, settings: dict[str, Any], shapes: Shapes) -> tuple[ViTConfig, tuple[str, ...]]:
+    _require(name, settings, {"hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False, "num_channels": 3})
+    dino = settings["model_type"] == "dinov2"
+    if dino and "classifier.weight" in shapes:
+        raise _unsupported(name, "DINOv2's head on averaged patch tokens")
+    width, patch = settings.get("hidden_size", 768), settings.get("patch_size", 14 if dino else 16)
+    encoder = EncoderConfig(
+        width,
+        depth=settings.get("num_hidden_layers", 12),
+        heads=settings.get("num_attention_heads", 12),
+        hidden=int(width * settings.get("mlp_ratio", 4)) if dino else settings.get("intermediate_size", 3072),
+        norm_eps=settings.get("layer_norm_eps", 1e-6 if dino else 1e-12),
+        layer_scale=dino,
+    )
+    height, breadth = _pair(settings.get("image_size", 224))
+    classes = shapes.get("classifier.weight", (0,))[0]
+    names = settings.get("id2label", {})
+    labels = tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(classes))
+    return ViTConfig(encoder, patch, (height // patch, breadth // patch), classes=classes), labels
+
+
+def _image_processor(name: object, path: Path) -> Preprocessing:
+    settings = read_json(path)
+    _require(name, settings, {"do_resize": True})
+    kind = settings.get("image_processor_type") or settings.get("feature_extractor_type") or "ViT"
+    if not kind.startswith(("ViT", "Bit")):
+        raise _unsupported(name, f"the image processor {kind}")
+    crops = kind.startswith("Bit")  # whose defaults differ: the short side, bicubic, a crop
+    with reading(path):
+        size = settings.get("size", 224)
+        if isinstance(size, dict) and "shortest_edge" in size:
+            resize = size["shortest_edge"]
+        else:
+            resize = size if crops and isinstance(size, int) else _pair(size)
+        cropped = settings.get("do_center_crop", crops)
+        if isinstance(resize, int) and not cropped:
+            raise _unsupported(name, "inputs of varying size")
+        normalises = settings.get("do_normalize", True)
+        return Preprocessing(
+            size=_pair(settings.get("crop_size", 224) if cropped else resize),
+            resize=resize,
+            resample=settings.get("resample", 3 if crops else 2),
+            mean=tuple(settings["image_mean"]) if normalises else (0.0,) * 3,
+            std=tuple(settings["image_std"]) if normalises else (1.0,) * 3,
+            rescale=settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1.0,
+        )
+
+
+_TIMM_SIZES = {"tiny": "Ti/16", "small": "S/16", "base": "B/16", "large": "L/16", "huge": "H/14"}
+_TIMM_FILTERS = {"bilinear": 2, "bicubic": 3}
+
+
+def _timm(name: object, settings: dict[str, Any]) -> tuple[ViTConfig, Preprocessing, tuple[str, ...]]:
+    match = re.fullmatch(rf"vit_({'|'.join(_TIMM_SIZES)})_patch(\d+)_(\d+)", settings["architecture"])
+    if not match:
+        raise _unsupported(name, f"the architecture {settings['architecture']!r}")
+    inputs = settings["pretrained_cfg"]
+    _require(name, settings, {"global_pool": "token", "model_args": {}})
+    _require(name, inputs, {"crop_mode": "center"})
+    patch, classes, (_, height, width) = int(match[2]), settings["num_classes"], inputs["input_size"]
+    config = replace(
+        ViTConfig.preset(_TIMM_SIZES[match[1]], classes),
+        patch=patch,
+        grid=(height // patch, width // patch),
+        antialias_positions=True,
+    )
+    if height != width:
+        raise _unsupported(name, f"an input of {height}×{width} pixels")
+    preprocessing = Preprocessing(
+        size=(height, width),
+        resize=math.floor(height / inputs.get("crop_pct", 0.875)),
+        resample=_TIMM_FILTERS[inputs["interpolation"]],
+        mean=tuple(inputs["mean"]),
+        std=tuple(inputs["std"]),
+        centring="round",
+    )
+    return config, preprocessing, tuple(map(str, settings.get("label_names") or range(classes)))

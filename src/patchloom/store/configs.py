@@ -1,0 +1,69 @@
+"""Settings of the encoder and of image models. They need no torch, so a cached graph runs without it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from patchloom.errors import MAX_TOKENS, InputError, check_choice, check_limit
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    width: int
+    depth: int
+    heads: int
+    hidden: int | None = None  # of the MLP; four times the width by default
+    norm_eps: float = 1e-6
+    layer_scale: bool = False
+    rotary: bool = False  # rotate queries and keys by `Tokens.time`
+
+    def __post_init__(self) -> None:
+        if min(self.width, self.heads, self.hidden or 1) < 1 or not 0 <= self.depth <= 1024:
+            raise InputError(f"an encoder needs positive sizes and at most 1,024 layers, got {self}")
+        if self.width % (self.heads * (2 if self.rotary else 1)):
+            kind = "even-sized heads" if self.rotary else "heads"
+            raise InputError(f"a width of {self.width} does not divide into {self.heads} {kind}")
+
+
+# name: width, depth, heads
+_VIT_SIZES = {"Ti": (192, 12, 3), "S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16), "H": (1280, 32, 16)}
+VIT_PRESETS = ("Ti/16", "S/16", "S/32", "S/8", "B/16", "B/32", "B/8", "L/16", "L/32", "H/14")
+
+
+@dataclass(frozen=True)
+class ViTConfig:
+    encoder: EncoderConfig
+    patch: int = 16
+    grid: tuple[int, int] = (14, 14)  # rows and columns of the stored positions
+    channels: int = 3
+    classes: int = 0  # 0: no head
+    antialias_positions: bool = False  # timm does when it resizes them; transformers does not
+
+    def __post_init__(self) -> None:
+        if min(self.patch, self.channels, *self.grid) < 1 or self.classes < 0:
+            raise InputError(f"a ViT needs a positive patch, grid and channel count, got {self}")
+        check_limit("tokens in an image", self.grid[0] * self.grid[1], MAX_TOKENS, "use a larger patch")
+
+    @classmethod
+    def preset(cls, name: str, classes: int = 1000, image_size: int = 224, channels: int = 3) -> "ViTConfig":
+        check_choice("the preset", name, VIT_PRESETS)
+        size, patch = name.split("/")
+        side = image_size // int(patch)
+        return cls(EncoderConfig(*_VIT_SIZES[size]), int(patch), (side, side), channels, classes)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a photo becomes a model's input: resize, crop the centre, then (pixel · rescale − mean) / std."""
+
+    size: tuple[int, int]  # height and width that the model sees
+    resize: tuple[int, int] | int  # height and width, or the short side
+    resample: int  # a Pillow filter
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    rescale: float = 1 / 255
+    centring: Literal["floor", "round"] = "floor"  # where an odd margin goes; the reference libraries differ
+
+    def __post_init__(self) -> None:
+        sides = (*self.size, *([self.resize] if isinstance(self.resize, int) else self.resize))
+        if not all(1 <= side <= 8192 for side in sides) or self.resample not in range(6):
+            raise InputError(f"image sides must be from 1 to 8,192 pixels and the filter one of Pillow's, got {self}")

@@ -1,0 +1,100 @@
+"""The model folder: `patchloom.json` and one safetensors file.
+
+The weights are named after their content and the JSON is replaced last, so saving over a model is atomic.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+import patchloom
+from patchloom.errors import InputError
+from patchloom.store.atomic import PARTIAL, check_writable, publishing
+from patchloom.store.tensors import read_json, reading
+
+FORMAT = 1
+CONFIG = "patchloom.json"
+_WEIGHTS = re.compile(r"weights-([0-9a-f]{16})\.safetensors")
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    folder: Path
+    kind: str
+    config: dict[str, Any]
+    weights: Path
+
+    def verify(self) -> None:
+        """Check the weights against the digest in their name."""
+        with reading(self.weights), self.weights.open("rb") as file:
+            if self.weights.name != _weights_name(hashlib.file_digest(file, "sha256")):
+                raise ValueError("its checksum is wrong")
+
+
+def is_model(folder: Path) -> bool:
+    return (folder / CONFIG).is_file()
+
+
+def check_destination(folder: Path) -> None:
+    """A model may go to a new path, into an empty folder, or over another model."""
+    if folder.exists() and not is_model(folder) and not (folder.is_dir() and all(map(_is_ours, folder.iterdir()))):
+        raise InputError(f"{folder} exists and is not a patchloom model; choose a new or empty folder")
+    check_writable(folder)
+
+
+def save_model(
+    path: str | os.PathLike[str], kind: str, config: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+) -> None:
+    folder = Path(path)
+    check_destination(folder)
+    weights = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
+    name = _weights_name(hashlib.sha256(weights))
+    header = {"format": FORMAT, "patchloom": patchloom.__version__, "kind": kind, "weights": name}
+    files = {name: weights, CONFIG: json.dumps({**header, **config}, indent=1, default=_plain).encode()}
+
+    if not folder.exists():
+        with publishing(folder) as draft:
+            draft.mkdir()
+            for file, content in files.items():
+                (draft / file).write_bytes(content)
+        return
+    superseded = [file for file in folder.iterdir() if _WEIGHTS.fullmatch(file.name) and file.name != name]
+    for file, content in files.items():
+        with publishing(folder / file) as draft:
+            draft.write_bytes(content)
+    for old in superseded:
+        old.unlink(missing_ok=True)
+
+
+def open_model(folder: Path) -> SavedModel:
+    config = read_json(folder / CONFIG)
+    with reading(folder / CONFIG):
+        if config["format"] > FORMAT:
+            raise InputError(
+                f"{folder} has model format {config['format']}, newer than format {FORMAT} that patchloom "
+                f"{patchloom.__version__} reads; upgrade patchloom"
+            )
+        if not _WEIGHTS.fullmatch(config["weights"]):
+            raise ValueError(f"{config['weights']!r} is not the name of a weights file inside the folder")
+        return SavedModel(folder, config["kind"], config, folder / config["weights"])
+
+
+def _weights_name(digest: Any) -> str:
+    return f"weights-{digest.hexdigest()[:16]}.safetensors"
+
+
+def _is_ours(file: Path) -> bool:
+    """What a save that was killed may have left."""
+    return file.name.startswith(PARTIAL) or bool(_WEIGHTS.fullmatch(file.name))
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

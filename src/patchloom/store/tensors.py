@@ -1,0 +1,56 @@
+"""Reading JSON and safetensors files, with damage reported by name."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from patchloom.errors import InputError, listed
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a damaged file or a nonsensical setting in it causes into an error that names the file."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} is damaged or incomplete ({cause}); restore it from a copy") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+def read_shapes(path: Path) -> Shapes:
+    """The shapes in a file's header. No tensor is read."""
+    with reading(path), safe_open(path, "numpy") as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with reading(path), safe_open(path, "numpy") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def check_shapes(found: Shapes, expected: Shapes, source: object) -> None:
+    """No tensor may be unknown, absent or of another shape, so no weight is ever left random."""
+    faults = {
+        "unknown tensors": [name for name in found if name not in expected],
+        "missing tensors": [name for name in expected if name not in found],
+        "tensors of another shape": [
+            f"{name} is {found[name]}, not {shape}" for name, shape in expected.items() if found.get(name, shape) != shape
+        ],
+    }
+    problems = [f"{kind}: {listed(names, 4)}" for kind, names in faults.items() if names]
+    if problems:
+        raise InputError(f"the weights of {source} do not match its settings; " + "; ".join(problems))

@@ -1,0 +1,203 @@
+"""What every sensor model shares: its life cycle, its input schema and its folder."""
+
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
+from torch import Tensor, nn
+
+from patchloom.data.lengths import Length, describe_length, to_samples
+from patchloom.data.recording import Recording
+from patchloom.data.schema import Schema
+from patchloom.data.windows import Corpus, Windows
+from patchloom.errors import InputError, check_choice, check_positive
+from patchloom.feedback import few_notes, note
+from patchloom.nn.weights import build_with
+from patchloom.patches import patch_grid
+from patchloom.store.folder import SavedModel, save_model
+from patchloom.store.tensors import read_arrays, reading
+from patchloom.training.devices import few_threads, resolve_device, seeded
+from patchloom.training.loop import Run
+
+# name: width, depth, heads
+SIZES = {"tiny": (32, 2, 2), "small": (64, 2, 2), "medium": (128, 3, 4), "large": (256, 6, 8)}
+_BATCH_SAMPLES = 2**18  # a batch of this many, when predicting, stays in the processor's cache
+_BATCH_TOKENS = 2**13
+
+
+class Unfitted(NotFittedError, InputError):
+    pass
+
+
+class SensorModel(BaseEstimator):
+    kind: ClassVar[str]
+    _state: ClassVar[tuple[str, ...]]  # the fitted attributes that are saved as JSON
+
+    patch: Length
+    stride: Length
+    size: str
+    tokenizer: str
+    mix_channels: bool
+    steps: int | str
+    rate: float | None
+    rpm: float | None
+    random_state: Any
+    time_limit: float | None
+    device: str
+    progress: bool | None
+
+    network_: Any
+    schema_: Schema
+    architecture_: dict[str, Any]  # the network's arguments
+    stopped_: str | None  # "time_limit" or "interrupted", if training was cut short
+    seen_: dict[str, int]  # a checksum of the start of each training recording: its length
+
+    def _build(self) -> nn.Module:
+        """The untrained network for `architecture_`."""
+        raise NotImplementedError
+
+    @property
+    def channels_(self) -> list[str]:
+        return self.schema_.channels
+
+    @property
+    def rate_(self) -> float | None:
+        return self.schema_.rate
+
+    @property
+    def patch_(self) -> int:
+        return self.architecture_["patch"]
+
+    @property
+    def stride_(self) -> int:
+        return self.architecture_["stride"]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "network_")
+
+    def _check_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            raise Unfitted(f"this {type(self).__name__} is not fitted; call fit, or patchloom.load a saved model")
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model as JSON and safetensors. A model already there is replaced atomically."""
+        self._check_fitted()
+        state = {name: getattr(self, name) for name in ("architecture_", "stopped_", "seen_", *self._state)}
+        params = self.get_params()
+        if not isinstance(params["random_state"], int | np.integer):
+            params["random_state"] = None
+        arrays = {name: tensor.cpu().numpy() for name, tensor in self.network_.state_dict().items()}
+        save_model(folder, self.kind, {"params": params, "schema": asdict(self.schema_), "state": state}, arrays)
+
+    @classmethod
+    def restore(cls, saved: SavedModel, device: str) -> Self:
+        saved.verify()
+        tensors = {name: torch.from_numpy(array) for name, array in read_arrays(saved.weights).items()}
+        with reading(saved.folder):
+            model = cls(**{**saved.config["params"], "device": device})
+            model.schema_ = Schema(**saved.config["schema"])
+            for name in ("architecture_", "stopped_", "seen_", *cls._state):
+                setattr(model, name, saved.config["state"][name])
+            model.network_ = build_with(model._build, tensors, saved.folder).to(resolve_device(device))
+            counts = {len(model.schema_.mean), len(model.schema_.spread), model.architecture_["channels"]}
+            if counts != {len(model.channels_)}:
+                raise ValueError("its channels do not match its network")
+        if model.stopped_ == "interrupted":
+            note(f"{saved.folder} was saved from a fit that was interrupted")
+        return model
+
+    @contextmanager
+    def _fitting(self) -> Iterator[tuple[Run, np.random.Generator]]:
+        """Around a fit. After Ctrl-C the model keeps its best weights so far, and the interrupt goes on up."""
+        self.__dict__.pop("network_", None)
+        limit = None if self.time_limit is None else check_positive("time_limit", self.time_limit)
+        for name in ("rate", "rpm"):
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name))
+        check_choice("size", self.size, ("auto", *SIZES))
+        check_choice("tokenizer", self.tokenizer, ("auto", "linear", "conv"))
+        resolve_device(self.device)
+        run = Run(None if limit is None else time.monotonic() + limit, self.progress)
+        seed = np.random.SeedSequence().entropy if self.random_state is None else self._seed()
+        random = np.random.default_rng(seed)
+        with few_threads(), seeded(int(random.integers(2**31))):
+            yield run, random
+        self.stopped_ = run.stopped
+        if run.stopped == "interrupted":
+            raise KeyboardInterrupt
+
+    def _seed(self) -> int:
+        try:
+            return int(check_random_state(self.random_state).randint(2**31))
+        except ValueError as error:
+            raise InputError(f"random_state must be None or a whole number from 0, not {self.random_state!r}") from error
+
+    def _length(self, name: str, automatic: int, rate: float | None, rpm: float | None = None) -> int:
+        length = getattr(self, name)
+        return automatic if length in ("auto", None) else to_samples(name, length, rate, self.rpm or rpm)
+
+    def _steps(self, automatic: float) -> int:
+        return round(automatic) if self.steps == "auto" else max(1, round(check_positive("steps", self.steps)))
+
+    def _layers(self, span: tuple[str, int], patch: int, size: str, tokenizer: str, rpm: float | None) -> dict[str, Any]:
+        """The arguments that all networks share. `patch`, `size` and `tokenizer` are the automatic choices."""
+        (name, length), rate = span, self.rate_
+        patch = self._length("patch", min(patch, length), rate, rpm)
+        stride = self._length("stride", patch, rate, rpm)
+        if patch > length:
+            raise InputError(f"the patch of {patch:,} samples is longer than the {name} of {length:,}; shorten it")
+        if stride > patch:
+            raise InputError(f"a stride of {stride:,} samples would skip data between patches of {patch:,}")
+        width, depth, heads = SIZES[size if self.size == "auto" else self.size]
+        return {
+            "channels": len(self.channels_),
+            name: length,
+            "patch": patch,
+            "stride": stride,
+            "width": width,
+            "depth": depth,
+            "heads": heads,
+            "tokenizer": tokenizer if self.tokenizer == "auto" else self.tokenizer,
+            "mix_channels": bool(self.mix_channels),
+        }
+
+    def _tokens(self, length: int) -> int:
+        return patch_grid(length, self.patch_, self.stride_, "left")[0]
+
+    def _describe(self, **lengths: int) -> str:
+        lengths |= {"patch": self.patch_, "stride": self.stride_}
+        return ", ".join(f"{name} {describe_length(samples, self.rate_)}" for name, samples in lengths.items())
+
+    def _corpus(self, recordings: Sequence[Recording], longest_gap: int) -> Corpus:
+        with few_notes():
+            corpus = Corpus([self.schema_.conform(recording, longest_gap) for recording in recordings])
+        if self.schema_.mean:
+            self.schema_.check_scale(corpus.samples)
+        return corpus
+
+    def _batches(self, count: int, length: int, channels: int) -> list[slice]:
+        """Batches sized by samples and tokens, so that a thousand channels take no more memory than one."""
+        size = max(1, min(_BATCH_SAMPLES // (length * channels), 4 * _BATCH_TOKENS // (self._tokens(length) * channels)))
+        return [slice(first, first + size) for first in range(0, count, size)]
+
+    def _apply(self, function: Callable[[Tensor], Tensor], windows: Windows, network: nn.Module) -> np.ndarray:
+        """A function of the network on every window, given as float64 in the user's units."""
+        device = next(network.parameters()).device
+        with torch.inference_mode(), few_threads():
+            batches = self._batches(len(windows), windows.length, len(self.channels_))
+            inputs = (torch.from_numpy(np.ascontiguousarray(windows.take(batch), np.float64)) for batch in batches)
+            return np.concatenate([function(x.to(device)).cpu().numpy() for x in inputs])
+
+
+def fingerprint(values: np.ndarray, length: int) -> str:
+    """Recognises a (channels, time) signal by its first samples, to tell when training data is scored."""
+    return f"{zlib.crc32(np.ascontiguousarray(values[:, :length], np.float32).data):08x}"

@@ -1,0 +1,122 @@
+"""Labels for sensor recordings."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import ClassifierMixin
+from torch import Tensor
+from torch.nn import functional
+
+from patchloom.data.dataset import Dataset
+from patchloom.data.splits import hold_out
+from patchloom.data.windows import Corpus, Windows
+from patchloom.errors import InputError, listed
+from patchloom.feedback import note
+from patchloom.nn.window_model import WindowTransformer
+from patchloom.tasks.windowed import WindowModel
+from patchloom.training.augment import Augmentation
+from patchloom.training.calibration import fit_sharpness, softmax
+from patchloom.training.loop import Run, train
+
+_AUGMENTATION = Augmentation(share=0.85, shift=0.05, stretch=0.2, gain=0.1, offset=0.2, crosstalk=0.25)
+_CALIBRATE_AT = 0.6  # of the way; the part held out for it is trained on from there
+
+
+class _Pool(NamedTuple):
+    """Windows to draw batches from."""
+
+    windows: Windows
+    classes: np.ndarray
+    chances: np.ndarray  # cumulative
+
+
+class Classifier(ClassifierMixin, WindowModel):
+    """A patch transformer that labels windows of sensor data.
+
+    >>> time = np.arange(64)
+    >>> X = np.sin([[time * speed + phase] for speed in (0.2, 0.8) for phase in range(10)])
+    >>> model = Classifier(steps=40).fit(X, ["slow"] * 10 + ["fast"] * 10)
+    >>> model.predict(X[[0, -1]]).tolist()
+    ['slow', 'fast']
+    """
+
+    kind = "classifier"
+    _state = (*WindowModel._state, "class_list_", "class_counts_", "sharpness_")
+
+    class_list_: list[Any]
+    class_counts_: list[int]  # training windows
+    sharpness_: float  # the factor on the logits that calibrates them
+
+    @property
+    def classes_(self) -> np.ndarray:
+        return np.array(self.class_list_)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Calibrated probabilities, (cases, classes), in the order of `classes_`."""
+        return self._per_case(X, self._answers)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """A label for each case."""
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def _answers(self, embeddings: np.ndarray) -> np.ndarray:
+        return softmax(self.sharpness_ * self._outputs(embeddings) + self._prior_correction())
+
+    def _columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
+        return {"label": self.classes_[answers.argmax(1)], "probability": answers.max(1)}
+
+    def _prior_correction(self) -> np.ndarray:
+        """Rare classes are drawn more often than they occur (see `_pool`); this takes that back out."""
+        return np.log(self.class_counts_) / 2
+
+    def _pool(self, windows: Windows, labels: np.ndarray) -> _Pool:
+        classes = pd.Index(self.class_list_).get_indexer(labels)
+        windows, classes = windows[classes >= 0], classes[classes >= 0]
+        return _Pool(windows, classes, (np.bincount(classes)[classes] ** -0.5).cumsum())
+
+    def _train(
+        self, data: Dataset, corpus: Corpus, windows: Windows, labels: np.ndarray, run: Run, random: np.random.Generator
+    ) -> None:
+        self._learn_classes(labels)
+        everything = pool = self._pool(windows, labels)
+        held_out = None
+        if split := hold_out(data, 5, self.window_, self.rate_, stratify=True):
+            first, rest = (self._pool(*self.labelled_windows(corpus, part)) for part in (split.train, split.test))
+            if len(np.unique(first.classes)) == len(self.class_list_) and len(rest.classes):
+                pool, held_out = first, rest
+        if held_out is None:
+            note("no part could be held out with every class still in training, so probabilities are not calibrated")
+        network, plan, batch = self._start(len(self.class_list_), len(windows))
+        draw = self._drawing(network, _AUGMENTATION, random)
+        self.sharpness_ = 1.0
+
+        def next_loss(network: WindowTransformer) -> Tensor:
+            index = np.searchsorted(pool.chances, random.random(batch) * pool.chances[-1])
+            logits = network(draw(pool.windows, index))
+            target = torch.from_numpy(pool.classes[index]).to(logits.device)
+            return functional.cross_entropy(logits, target, label_smoothing=0.1)
+
+        def calibrate(averaged: WindowTransformer) -> None:
+            nonlocal pool
+            pool = everything
+            if held_out is not None:
+                some = slice(None, None, 1 + len(held_out.classes) // 4000)
+                logits = self._outputs(self._embed_windows(held_out.windows[some], averaged), averaged)
+                self.sharpness_ = fit_sharpness(logits, self._prior_correction(), held_out.classes[some])
+
+        self.network_ = train(network, next_loss, replace(plan, checks=[_CALIBRATE_AT]), run, calibrate)
+
+    def _learn_classes(self, labels: np.ndarray) -> None:
+        try:
+            classes, counts = np.unique(labels, return_counts=True)
+        except TypeError as error:
+            raise InputError(f"labels must be all text or all numbers; they are {listed(map(repr, set(labels)))}") from error
+        if len(classes) < 2:
+            raise InputError(f"every window is labelled {classes[0]}; a classifier needs two classes or more")
+        if classes.dtype.kind == "f" and len(classes) > 20 and (classes % 1).any():
+            raise InputError(f"the labels are {len(classes):,} different measurements; use a Regressor (fit regress)")
+        self.class_list_, self.class_counts_ = classes.tolist(), counts.tolist()
