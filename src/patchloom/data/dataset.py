@@ -30,6 +30,7 @@ class Dataset:
     def __init__(self, recordings: Sequence[Any], labels: Any = None, groups: Any = None) -> None:
         self.recordings = [as_recording(item, source=f"case {index}") for index, item in enumerate(recordings)]
         self.rpm: float | None = None
+        self.listed = False  # whether a manifest or an archive set out the cases
         self.read_options: dict[str, Any] = {}  # how `read_dataset` found the labels
         count = len(self.recordings)
         if not count:

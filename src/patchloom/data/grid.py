@@ -133,7 +133,9 @@ def resample(values: np.ndarray, rate: float, wanted: float) -> np.ndarray:
     """Resample the last axis with an anti-alias filter. What was missing stays missing."""
     from scipy.signal import resample_poly
 
-    ratio = Fraction(min(rate, wanted) / max(rate, wanted)).limit_denominator(max(1000, int(4 * max(rate / wanted, wanted / rate))))
+    ratio = Fraction(min(rate, wanted) / max(rate, wanted)).limit_denominator(
+        max(1000, int(4 * max(rate / wanted, wanted / rate)))
+    )
     up, down = (ratio.numerator, ratio.denominator) if wanted < rate else (ratio.denominator, ratio.numerator)
     rows, missing = values.astype(np.float64), np.isnan(values)
     columns = np.arange(rows.shape[-1])

@@ -51,7 +51,9 @@ def to_samples(name: str, length: Length | float, rate: float | None, rpm: float
     if (match and not match[2]) or (isinstance(length, Real) and not isinstance(length, bool)):
         count = float(length)
         if count < 1 or not count.is_integer():
-            raise InputError(f"{name} is {length}, but samples are counted from 1 in whole numbers; a duration is '2.5s'")
+            raise InputError(
+                f"{name} is {length}, but samples are counted from 1 in whole numbers; a duration is '2.5s'"
+            )
         return int(count)
 
     if match and match[2].lower() in ("rev", "revs"):

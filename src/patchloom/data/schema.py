@@ -30,7 +30,9 @@ class Schema:
         """The first recording's channels, at the lowest rate: above it, bandwidth alone would tell files apart."""
         first = recordings[0]
         rates = [recording.rate for recording in recordings if recording.rate]
-        if rates and (unknown := [recording.source for recording in recordings if not recording.rate and len(recording) > 1]):
+        if rates and (
+            unknown := [recording.source for recording in recordings if not recording.rate and len(recording) > 1]
+        ):
             raise InputError(f"{listed(unknown, 3)} has no sampling rate, though other recordings do; give rate")
         if rates and (extra := {name for other in recordings for name in other.channels} - set(first.channels)):
             known = {_key(name) for name in first.channels}

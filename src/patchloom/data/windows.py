@@ -76,7 +76,9 @@ class Corpus:
 
     def spans(self, segments: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         """Where segments, given in rows of their recordings, lie in `samples`."""
-        source, start, end = (segments[column].to_numpy(np.int64, copy=True) for column in ("recording", "start", "end"))
+        source, start, end = (
+            segments[column].to_numpy(np.int64, copy=True) for column in ("recording", "start", "end")
+        )
         moved = [signal.times is not None or signal.rate != signal.recording.rate for signal in self.signals]
         if any(moved):
             for index, rows in segments.groupby("recording").indices.items():

@@ -48,7 +48,9 @@ def check_shapes(found: Shapes, expected: Shapes, source: object) -> None:
         "unknown tensors": [name for name in found if name not in expected],
         "missing tensors": [name for name in expected if name not in found],
         "tensors of another shape": [
-            f"{name} is {found[name]}, not {shape}" for name, shape in expected.items() if found.get(name, shape) != shape
+            f"{name} is {found[name]}, not {shape}"
+            for name, shape in expected.items()
+            if found.get(name, shape) != shape
         ],
     }
     problems = [f"{kind}: {listed(names, 4)}" for kind, names in faults.items() if names]

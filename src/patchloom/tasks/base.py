@@ -84,13 +84,17 @@ class SensorModel(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "network_")
 
-    def _check_fitted(self) -> None:
+    def check_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():
             raise Unfitted(f"this {type(self).__name__} is not fitted; call fit, or patchloom.load a saved model")
 
+    def reading(self) -> dict[str, Any]:
+        """The options for reading later files as the training files were read."""
+        return self.schema_.read_options | {"assumed_rate": self.rate_}
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model as JSON and safetensors. A model already there is replaced atomically."""
-        self._check_fitted()
+        self.check_fitted()
         state = {name: getattr(self, name) for name in ("architecture_", "stopped_", "seen_", *self._state)}
         params = self.get_params()
         if not isinstance(params["random_state"], int | np.integer):
@@ -139,7 +143,9 @@ class SensorModel(BaseEstimator):
         try:
             return int(check_random_state(self.random_state).randint(2**31))
         except ValueError as error:
-            raise InputError(f"random_state must be None or a whole number from 0, not {self.random_state!r}") from error
+            raise InputError(
+                f"random_state must be None or a whole number from 0, not {self.random_state!r}"
+            ) from error
 
     def _length(self, name: str, automatic: int, rate: float | None, rpm: float | None = None) -> int:
         length = getattr(self, name)
@@ -148,7 +154,9 @@ class SensorModel(BaseEstimator):
     def _steps(self, automatic: float) -> int:
         return round(automatic) if self.steps == "auto" else max(1, round(check_positive("steps", self.steps)))
 
-    def _layers(self, span: tuple[str, int], patch: int, size: str, tokenizer: str, rpm: float | None) -> dict[str, Any]:
+    def _layers(
+        self, span: tuple[str, int], patch: int, size: str, tokenizer: str, rpm: float | None
+    ) -> dict[str, Any]:
         """The arguments that all networks share. `patch`, `size` and `tokenizer` are the automatic choices."""
         (name, length), rate = span, self.rate_
         patch = self._length("patch", min(patch, length), rate, rpm)
@@ -186,7 +194,9 @@ class SensorModel(BaseEstimator):
 
     def _batches(self, count: int, length: int, channels: int) -> list[slice]:
         """Batches sized by samples and tokens, so that a thousand channels take no more memory than one."""
-        size = max(1, min(_BATCH_SAMPLES // (length * channels), 4 * _BATCH_TOKENS // (self._tokens(length) * channels)))
+        size = max(
+            1, min(_BATCH_SAMPLES // (length * channels), 4 * _BATCH_TOKENS // (self._tokens(length) * channels))
+        )
         return [slice(first, first + size) for first in range(0, count, size)]
 
     def _apply(self, function: Callable[[Tensor], Tensor], windows: Windows, network: nn.Module) -> np.ndarray:

@@ -114,7 +114,9 @@ class Classifier(ClassifierMixin, WindowModel):
         try:
             classes, counts = np.unique(labels, return_counts=True)
         except TypeError as error:
-            raise InputError(f"labels must be all text or all numbers; they are {listed(map(repr, set(labels)))}") from error
+            raise InputError(
+                f"labels must be all text or all numbers; they are {listed(map(repr, set(labels)))}"
+            ) from error
         if len(classes) < 2:
             raise InputError(f"every window is labelled {classes[0]}; a classifier needs two classes or more")
         if classes.dtype.kind == "f" and len(classes) > 20 and (classes % 1).any():

@@ -19,7 +19,7 @@ from patchloom.feedback import note
 from patchloom.nn.patchtst import BlendedForecast, PatchTST
 from patchloom.tasks.base import SensorModel, fingerprint
 from patchloom.training.devices import resolve_device
-from patchloom.training.forecasting import ForecastTrainer, best_season
+from patchloom.training.forecasting import ForecastTrainer, best_season, seasonal_naive
 from patchloom.training.loop import Run
 
 _LINEAR_CONTEXT = 2048  # the linear map's solve is cubic in its inputs
@@ -122,14 +122,17 @@ class Forecaster(SensorModel):
                 )
             check_memory("the forecaster", 40.0 * horizon * (4096 + len(self.channels_)), "use a shorter horizon")
             patch = max(min(4, context), -(-context // 16))
-            self.architecture_ = self._layers(("context", context), patch, "tiny", "linear", None) | {"horizon": horizon}
+            self.architecture_ = self._layers(("context", context), patch, "tiny", "linear", None) | {
+                "horizon": horizon
+            }
             self._train(corpus, cuts, run, random)
             self.seen_ = {fingerprint(signal.values, context): len(signal) for signal in corpus.signals}
         return self
 
     def _validation_lengths(self, lengths: np.ndarray, horizon: int) -> np.ndarray:
-        if isinstance(self.validation, float) and 0 < self.validation < 1:
-            return np.maximum(np.round(lengths * self.validation).astype(np.int64), horizon)
+        share = pd.to_numeric(self.validation, errors="coerce")
+        if 0 < share < 1:
+            return np.maximum(np.round(lengths * share).astype(np.int64), horizon)
         length = to_samples("validation", self.validation, self.rate_, self.rpm)
         if length < horizon:
             raise InputError(f"the validation part of {length:,} samples is shorter than the horizon of {horizon:,}")
@@ -162,7 +165,7 @@ class Forecaster(SensorModel):
         A table, a file or a recording gives a table with the coming timestamps. (channels, time) gives
         (channels, horizon), and (cases, channels, time) gives (cases, channels, horizon).
         """
-        self._check_fitted()
+        self.check_fitted()
         if isinstance(X, np.ndarray) and X.ndim == 3 and len(X) and X.shape[2] >= self.context_:
             self.schema_.check_count(X.shape[1], f"X, of shape {X.shape},")
             return self._forecast_cases(X[..., -self.context_ :])
@@ -170,7 +173,7 @@ class Forecaster(SensorModel):
             forecasts = [self.predict(case) for case in X]
             return np.stack(forecasts) if forecasts and isinstance(forecasts[0], np.ndarray) else forecasts
 
-        recording = as_recording(X, ReadOptions(**self.schema_.read_options))
+        recording = as_recording(X, ReadOptions(**self.reading()))
         signal = self.schema_.conform(recording, self.context_)
         recent = signal.values[:, -self.context_ :]
         if (lacking := self.context_ - recent.shape[1]) > 0:
@@ -187,9 +190,7 @@ class Forecaster(SensorModel):
     def _as_table(self, forecast: np.ndarray, signal: Signal, recording: Recording) -> pd.DataFrame:
         scale, offset = self.schema_.conversions(recording)
         coming = len(signal) + np.arange(self.horizon_)
-        clocked = recording.clock.name is not None or recording.rate is not None
-        index = signal.stamps(coming) if clocked else pd.Index(coming)
-        return pd.DataFrame((forecast.T - offset) / scale, index, self.schema_.match(recording))
+        return pd.DataFrame((forecast.T - offset) / scale, signal.stamps(coming), self.schema_.match(recording))
 
     def _forecast_cases(self, contexts: np.ndarray) -> np.ndarray:
         # In pieces, since the cases are often overlapping views of one series.
@@ -204,12 +205,12 @@ class Forecaster(SensorModel):
 
     def past_forecasts(
         self, recordings: list[Recording], starts: list[int] | None = None
-    ) -> tuple[Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]], bool]:
-        """Batches of context, forecast and truth from the rows `starts` on, and whether those were trained on.
+    ) -> tuple[Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]], str | None]:
+        """Batches of truth, forecast and seasonal naive from the rows `starts` on, and a caveat on their score.
 
         By default they start where the training data ended, in a recording that begins as one in training did.
         """
-        self._check_fitted()
+        self.check_fitted()
         corpus = self._corpus(recordings, self.context_ + self.horizon_)
         lengths = np.diff(corpus.offsets)
         earliest = np.minimum(self.context_, lengths // 2).clip(min=1)
@@ -219,15 +220,17 @@ class Forecaster(SensorModel):
             rows = [np.array([start]) for start in starts]
             begin = np.concatenate([each.columns(row, row)[0] for each, row in zip(corpus.signals, rows, strict=True)])
         windows = self._windows(corpus, np.where(begin > 0, begin, earliest), lengths, 20_000)
-        trained_on = starts is None and not len(windows) and begin.any()
-        if trained_on:
+        caveat = "only the samples after those trained on are scored" if starts is None and begin.any() else None
+        if caveat and not len(windows):
             windows = self._windows(corpus, earliest, lengths, 20_000)
+            caveat = "the model was trained on this data, so this score flatters"
         if not len(windows):
             raise InputError(f"{lengths.max():,} samples are too few to score a horizon of {self.horizon_:,}")
 
         def batches() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
             for batch in self._batches(len(windows), windows.length, len(self.channels_)):
                 context, truth = np.split(windows.take(batch), [self.context_], axis=-1)
-                yield context, self._apply(self.network_, Windows.of_cases(context), self.network_), truth
+                forecast = self._apply(self.network_, Windows.of_cases(context), self.network_)
+                yield truth, forecast, seasonal_naive(context, self.season_, self.horizon_)
 
-        return batches(), bool(trained_on)
+        return batches(), caveat

@@ -1,7 +1,7 @@
 """What the classifier and the regressor share: from cases to windows, and from windows back to cases."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -29,7 +29,7 @@ _MOST_REMEMBERED = 20_000  # training recordings
 
 
 class WindowModel(SensorModel):
-    _state: Any = ("hop_", "whole_cases_", "groups_", "label_options_")
+    _state: ClassVar[tuple[str, ...]] = ("hop_", "whole_cases_", "groups_", "label_options_")
 
     hop_: int
     whole_cases_: bool  # each case is about one window, as in the UEA archive
@@ -85,7 +85,9 @@ class WindowModel(SensorModel):
     def _build(self) -> WindowTransformer:
         return WindowTransformer(**self.architecture_)
 
-    def _train(self, data: Dataset, corpus: Corpus, windows: Windows, labels: np.ndarray, run: Run, random: np.random.Generator) -> None:
+    def _train(
+        self, data: Dataset, corpus: Corpus, windows: Windows, labels: np.ndarray, run: Run, random: np.random.Generator
+    ) -> None:
         """Set `network_`."""
         raise NotImplementedError
 
@@ -128,7 +130,9 @@ class WindowModel(SensorModel):
             window, rate = self.resolve_window(data)
             lengths, scale = _sizes(data, rate)
             if window > 4 * (longest := round((lengths * scale).max())):
-                raise InputError(f"the window of {window:,} samples is far longer than the longest recording, {longest:,}")
+                raise InputError(
+                    f"the window of {window:,} samples is far longer than the longest recording, {longest:,}"
+                )
             check_memory("a batch of windows", 200.0 * window * len(self.channels_) * 8, "use a shorter window")
             self.hop_ = self._length("hop", max(1, window // 2), rate, data.rpm)
             self.whole_cases_ = bool(longest <= window)
@@ -153,14 +157,18 @@ class WindowModel(SensorModel):
         tokens = self._tokens(self.window_) * (1 if self.mix_channels else len(self.channels_))
         batch = int(np.clip(min(2**17 // samples, 2**13 // tokens), 8, 64 if count > 1000 else 32))
         independent = count * min(1, 2 * self.hop_ / self.window_)  # a small hop adds windows, but no data
-        plan = Plan(self._steps(np.clip(16 * independent**0.5, 300, 3000)), 4e-3 * (64 / self.architecture_["width"]) ** 0.5)
+        plan = Plan(
+            self._steps(np.clip(16 * independent**0.5, 300, 3000)), 4e-3 * (64 / self.architecture_["width"]) ** 0.5
+        )
         return self._build().to(resolve_device(self.device)), plan, batch
 
     def _drawing(
         self, network: WindowTransformer, augmentation: Augmentation, random: np.random.Generator
     ) -> Callable[[Windows, np.ndarray], Tensor]:
         mean, scale, device = np.array(self.schema_.mean), self.schema_.scale, network.head.weight.device
-        return lambda windows, index: torch.from_numpy(draw(windows, index, mean, scale, augmentation, random)).to(device)
+        return lambda windows, index: torch.from_numpy(draw(windows, index, mean, scale, augmentation, random)).to(
+            device
+        )
 
     def _embed_windows(self, windows: Windows, network: WindowTransformer | None = None) -> np.ndarray:
         network = network or self.network_
@@ -174,15 +182,15 @@ class WindowModel(SensorModel):
         weight, bias = (part.detach().cpu().numpy() for part in (network or self.network_).head.parameters())
         return np.einsum("nd,kd->nk", embeddings, weight) + bias  # no BLAS: its threads would fight torch's
 
-    def cases(self, X: Any) -> Dataset:
+    def cases(self, X: Any, **options: Any) -> Dataset:
         """Anything that `predict` takes, as a dataset. Files are read the way the training files were."""
-        self._check_fitted()
+        self.check_fitted()
         if not are_paths(X):
             return as_dataset(X)
-        return read_cases(X, self.label_options_.get("group"), **self.schema_.read_options)
+        return read_cases(X, self.label_options_.get("group"), **self.reading() | options)
 
     def _case_windows(self, X: Any) -> Windows:
-        self._check_fitted()
+        self.check_fitted()
         if isinstance(X, np.ndarray) and X.ndim == 2:
             X = X[:, None] if len(self.channels_) == 1 else X[None]
         if isinstance(X, np.ndarray) and X.ndim == 3 and len(X) and X.shape[2] == self.window_:
@@ -203,10 +211,8 @@ class WindowModel(SensorModel):
 
     def annotate(self, recording: Any) -> pd.DataFrame:
         """A row for each window of one recording, with its `start` and `end` in the recording's own time."""
-        self._check_fitted()
-        return self.table(Dataset([as_recording(recording, ReadOptions(**self.schema_.read_options))]), True).drop(
-            columns="path"
-        )
+        self.check_fitted()
+        return self.table(Dataset([as_recording(recording, ReadOptions(**self.reading()))]), True).drop(columns="path")
 
     def table(self, data: Dataset, per_window: bool, embed: bool = False) -> pd.DataFrame:
         """`path`, `start`, `end` and the answer (or the embedding), for each case or for each of its windows."""
@@ -231,7 +237,7 @@ class WindowModel(SensorModel):
 
         Also how many of the recordings were trained on.
         """
-        self._check_fitted()
+        self.check_fitted()
         corpus = self._corpus(data.recordings, self.window_)
         windows, truth = self.labelled_windows(corpus, data.segments)
         if not len(windows):
@@ -241,7 +247,9 @@ class WindowModel(SensorModel):
             case, first = np.unique(case, return_index=True)
             answers, truth = mean_per_case(answers, windows), truth[first]
         seen = sum(fingerprint(signal.values, self.window_) in self.seen_ for signal in corpus.signals)
-        return pd.DataFrame({"truth": truth, "group": data.segments["group"].to_numpy()[case], **self._columns(answers)}), seen
+        return pd.DataFrame(
+            {"truth": truth, "group": data.segments["group"].to_numpy()[case], **self._columns(answers)}
+        ), seen
 
 
 def mean_per_case(results: np.ndarray, windows: Windows) -> np.ndarray:

@@ -32,13 +32,19 @@ def draw(
     """Scaled (B, C, L) windows, each from a random place in the segment of one in `index`."""
     count, length, channels = len(index), windows.length, windows.samples.shape[1]
     low, high = windows.low[index, None], windows.high[index, None]
-    start = np.where(high - low > length, random.integers(low, np.maximum(high - length, low) + 1), windows.start[index, None])
+    start = np.where(
+        high - low > length, random.integers(low, np.maximum(high - length, low) + 1), windows.start[index, None]
+    )
     varied = random.random((count, 1)) < augmentation.share
     shift, stretch = varied * random.uniform(-1, 1, (2, count, 1))
     offsets = np.arange(length)
     exact = start + offsets
     from_centre = exact - (np.maximum(start, low) + np.minimum(start + length, high) - 1) / 2
-    moved = exact + shift * augmentation.shift * np.minimum(length, high - low) + stretch * augmentation.stretch * from_centre
+    moved = (
+        exact
+        + shift * augmentation.shift * np.minimum(length, high - low)
+        + stretch * augmentation.stretch * from_centre
+    )
     moved = moved.clip(low, high - 1)
     before = moved.astype(np.int64)
     fraction = moved - before

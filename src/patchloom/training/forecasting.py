@@ -99,7 +99,10 @@ class ForecastTrainer:
         count, size = self._count(windows), windows.length * self.together
         wanted = max(samples // size, 2048 // self.together, 16)
         series = np.arange(count) if count <= wanted else np.sort(self.random.choice(count, wanted, replace=False))
-        return [self._batch(windows, part) for part in np.array_split(series, min(len(series), 1 + len(series) * size // 2**18))]
+        return [
+            self._batch(windows, part)
+            for part in np.array_split(series, min(len(series), 1 + len(series) * size // 2**18))
+        ]
 
     def _linear_inputs(self, batch: Batch) -> Tensor:
         return (self.network.linear_inputs(batch.standard) * batch.spread).flatten(0, 1)
@@ -122,8 +125,12 @@ def _forecast(transformer: PatchTST, batch: Batch) -> Tensor:
 
 
 def seasonal_naive(context: np.ndarray, season: int, horizon: int) -> np.ndarray:
-    """Repeat the last `season` samples of (..., context)."""
-    return context[..., np.arange(horizon) % season - season]
+    """Repeat the last `season` samples of (..., context); where one is missing, the context's mean."""
+    repeated = context[..., np.arange(horizon) % season - season]
+    if not np.isnan(repeated).any():
+        return repeated
+    mean = np.nansum(context, -1, keepdims=True) / (~np.isnan(context)).sum(-1, keepdims=True).clip(min=1)
+    return np.where(np.isnan(repeated), mean, repeated)
 
 
 def best_season(windows: Windows, context: int, scale: np.ndarray) -> int:

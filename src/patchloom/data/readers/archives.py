@@ -18,7 +18,7 @@ def read_archive(path: Path) -> tuple[list[np.ndarray], list[str] | None]:
     """The (channels, time) cases, and their labels as written."""
     is_ts = path.suffix.lower() == ".ts"
     tags: dict[str, str] = {}
-    cases, labels = [], []
+    cases, labels = list[np.ndarray](), list[str]()
     for number, line in enumerate(map(str.strip, decode(path).splitlines()), 1):
         if not line or line.startswith(("#", "%")):
             continue

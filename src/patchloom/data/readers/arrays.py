@@ -25,7 +25,7 @@ def read_arrays(path: Path) -> pd.DataFrame:
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is not a NumPy file of plain arrays: {error}") from error
 
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
         if array.size > 1:  # single numbers are settings
             block = _columns(array, f"{name} in {path}").T

@@ -11,7 +11,15 @@ from patchloom.data.dataset import Dataset, label_key, one_per_case
 from patchloom.data.readers.archives import is_archive, read_archive
 from patchloom.data.readers.manifests import is_manifest, read_manifest
 from patchloom.data.readers.options import ReadOptions, find_column, require_column
-from patchloom.data.readers.paths import TABLE_SUFFIXES, PathLike, are_paths, class_folders, find_files, is_path
+from patchloom.data.readers.paths import (
+    IMAGE_SUFFIXES,
+    TABLE_SUFFIXES,
+    PathLike,
+    are_paths,
+    class_folders,
+    find_files,
+    is_path,
+)
 from patchloom.data.readers.recordings import as_recording, read_table
 from patchloom.data.readers.tables import is_table, tidy, to_recording
 from patchloom.data.recording import Recording, as_floats
@@ -99,7 +107,7 @@ def as_dataset(X: Any, y: Any = None, groups: Any = None) -> Dataset:
         return Dataset(X, y, groups)
 
 
-def read_cases(source: PathLike | Sequence[PathLike], group: str | None = None, **options: Any) -> Dataset:
+def read_cases(source: PathLike | Sequence[PathLike], group: str | None, **options: Any) -> Dataset:
     """Read data to predict: the cases of a manifest or an archive, else each file (and `group` in it, if present)."""
 
     def columns(table: pd.DataFrame, source: str) -> Columns:
@@ -110,10 +118,28 @@ def read_cases(source: PathLike | Sequence[PathLike], group: str | None = None, 
         return _merged([_read_file(file, columns, [group or "group"], ReadOptions(**options)) for file in files])
 
 
+def read_labelled_images(source: Sequence[PathLike], label: str | None) -> tuple[list[Path], list[Any]]:
+    """The images of a manifest or of class folders, and their labels."""
+    first = Path(source[0])
+    if len(source) == 1 and first.is_file() and first.suffix.lower() in TABLE_SUFFIXES:
+        table = read_table(first, ["path", (label or "label").casefold()]).dropna(how="all")
+        columns = {"path": "path" if find_column("path", list(table)) else "file", "label": label or "label"}
+        paths, labels = (table[require_column(role, name, list(table), str(first))] for role, name in columns.items())
+        return [first.parent / str(path) for path in paths], labels.tolist()
+    folders = class_folders(find_files(source, IMAGE_SUFFIXES), source)
+    if not folders:
+        raise InputError(f"{first} has no labels: put the images in a folder per class, or list them in a manifest")
+    return list(folders), list(folders.values())
+
+
 def _read_labelled(source: Any, label: str | None, group: str | None, options: ReadOptions) -> Dataset:
     # A file named twice would be on both sides of a split.
     files = list({file.resolve(): file for file in find_files(source, TABLE_SUFFIXES)}.values())
-    if label is None and not any(map(is_archive, files)) and (folders := class_folders(files, [source] if is_path(source) else source)):
+    if (
+        label is None
+        and not any(map(is_archive, files))
+        and (folders := class_folders(files, [source] if is_path(source) else source))
+    ):
         if group is not None:
             raise InputError("class folders have no group column; list the files in a manifest with path, label, group")
         return Dataset([as_recording(file, options) for file in folders], list(folders.values()))
@@ -129,11 +155,13 @@ def _read_file(
 ) -> Dataset:
     if is_archive(file):
         cases, labels = read_archive(file)
-        return Dataset([_archive_case(case, options, f"{file}, case {i}") for i, case in enumerate(cases)], labels)
-    table = read_table(file, ["path", *map(str.casefold, as_text)])
-    if is_manifest(table):
-        return read_manifest(file, table, *columns(table, str(file)), options)
-    return _labelled_table(table, *columns(table, str(file)), options, str(file), from_file=True)
+        data = Dataset([_archive_case(case, options, f"{file}, case {i}") for i, case in enumerate(cases)], labels)
+    elif is_manifest(table := read_table(file, ["path", *map(str.casefold, as_text)])):
+        data = read_manifest(file, table, *columns(table, str(file)), options)
+    else:
+        return _labelled_table(table, *columns(table, str(file)), options, str(file), from_file=True)
+    data.listed = True
+    return data
 
 
 def _merged(parts: list[Dataset]) -> Dataset:

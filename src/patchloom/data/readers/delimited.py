@@ -24,7 +24,9 @@ NOT_AVAILABLE = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "-nan", "N
 
 _HEAD_LINES = 200
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.IGNORECASE)
-_DATE = re.compile(r"\d{1,4}([-/.]\d{1,2}[-/.]\d{1,4}|:\d\d|-\d\d$|[- ][a-z]{3,9}[- ]\d)|[a-z]{3,9} \d\d?,? \d{4}", re.I)
+_DATE = re.compile(
+    r"\d{1,4}([-/.]\d{1,2}[-/.]\d{1,4}|:\d\d|-\d\d$|[- ][a-z]{3,9}[- ]\d)|[a-z]{3,9} \d\d?,? \d{4}", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,13 @@ def read_delimited(path: Path, text_columns: Collection[str] = ()) -> pd.DataFra
         raise InputError(f"{path} has a header but no rows")
     skipped = row_ends[layout.first_row - 1] if layout.first_row else 0
     names = layout.names or [""] * len(layout.kinds)
-    as_text = [kind == "date" or name.casefold() in text_columns for name, kind in zip(names, layout.kinds, strict=True)]
+    as_text = [
+        kind == "date" or name.casefold() in text_columns for name, kind in zip(names, layout.kinds, strict=True)
+    ]
     body = text[sum(map(len, lines[:skipped])) :]
-    table = _parse(path, body, delimiter, _decimal_mark(path, list(rows[layout.first_row :]), layout, delimiter), as_text)
+    table = _parse(
+        path, body, delimiter, _decimal_mark(path, list(rows[layout.first_row :]), layout, delimiter), as_text
+    )
     table.columns = layout.names or range(len(names))
     return table
 
@@ -77,7 +83,12 @@ def _delimiter(lines: list[str]) -> str:
     sample = [line[:2000] for line in lines[-12:]]
     candidates = [mark for mark in "\t;|," if sum(mark in line for line in sample) > len(sample) / 2]
     if len(candidates) > 1:
-        if candidates[1:] == [","] and len(candidates) == 2 and all(candidates[0] in line for line in sample) and candidates[0] in lines[0]:
+        if (
+            candidates[1:] == [","]
+            and len(candidates) == 2
+            and all(candidates[0] in line for line in sample)
+            and candidates[0] in lines[0]
+        ):
             return candidates[0]  # the commas are decimal
         dialect = Sniffer().sniff("\n".join(sample), delimiters=candidates)
         return (dialect and dialect.delimiter) or candidates[0]

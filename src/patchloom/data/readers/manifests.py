@@ -18,7 +18,9 @@ def is_manifest(table: pd.DataFrame) -> bool:
     return column is not None and table[column].dtype.kind == "O"
 
 
-def read_manifest(file: Path, table: pd.DataFrame, label: str | None, group: str | None, options: ReadOptions) -> Dataset:
+def read_manifest(
+    file: Path, table: pd.DataFrame, label: str | None, group: str | None, options: ReadOptions
+) -> Dataset:
     table = table.dropna(how="all")
     roles = {role: find_column(role, list(table)) for role in COLUMNS} | {"label": label, "group": group}
     rows = pd.DataFrame({"label": None} | {role: table[name] for role, name in roles.items() if name}, table.index)

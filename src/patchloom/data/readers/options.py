@@ -15,6 +15,7 @@ class ReadOptions:
     time: str | None = None  # the time column
     rate: float | None = None  # Hz, where the data does not say
     dayfirst: bool | None = None  # settles dates such as 01/02/2024
+    assumed_rate: float | None = None  # a model's own, for data that gives no rate or no unit of time
 
     def __post_init__(self) -> None:
         if self.rate is not None:
@@ -22,7 +23,7 @@ class ReadOptions:
 
     def lasting(self) -> dict[str, object]:
         """The options that a model applies to later files too. Channels are then matched by its own names."""
-        return {key: value for key, value in asdict(self).items() if value is not None and key != "rate"}
+        return {key: value for key, value in asdict(self).items() if value is not None and "rate" not in key}
 
     def choose(self, names: Sequence[str], default: Sequence[str], source: str) -> dict[str, str]:
         """The chosen columns, each with its name as a channel. `default` is what is used with no `channels`."""

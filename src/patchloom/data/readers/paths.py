@@ -12,7 +12,24 @@ from patchloom.feedback import note
 PathLike = str | os.PathLike[str]
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".parquet", ".pq", ".npy", ".npz", ".ts")
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".mpo", ".jfif", ".ppm", ".pgm", ".jp2", ".heic", ".heif")
+IMAGE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".avif",
+    ".mpo",
+    ".jfif",
+    ".ppm",
+    ".pgm",
+    ".jp2",
+    ".heic",
+    ".heif",
+)
 
 
 def is_path(data: Any) -> bool:

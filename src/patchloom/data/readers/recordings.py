@@ -1,9 +1,9 @@
 """`read`: one recording from a file, or from the files of its sensors."""
 
-import os
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -106,8 +106,13 @@ def read_joined(files: list[Path], options: ReadOptions, source: str) -> Recordi
     return replace(joined, streams=tuple(streams), read_options=options.lasting())
 
 
+def _shared(lists: list[list[str]]) -> int:
+    """How many words all the lists start with."""
+    return sum(1 for _ in takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False)))
+
+
 def _differing_parts(files: list[Path]) -> list[str]:
     words = [re.split(r"[\W_]+", str(file.with_suffix(""))) for file in files]
-    head = len(os.path.commonprefix(words))
-    tail = len(os.path.commonprefix([own[head:][::-1] for own in words]))
+    head = _shared(words)
+    tail = _shared([own[head:][::-1] for own in words])
     return ["_".join(own[head : len(own) - tail]) or file.stem for own, file in zip(words, files, strict=True)]

@@ -87,7 +87,13 @@ def _is_sensor(name: str, table: pd.DataFrame, options: ReadOptions) -> bool:
         cells = _cells(column.head(1000), options).dropna()
         return len(cells) > 0 and cells.str.fullmatch(r"[-+]?[\d.,' ]*\d[\d.,]*([eE][-+]?\d+)?").mean() >= 0.5
     may_count = _COUNTER.fullmatch(name.casefold()) or (name == table.columns[0] and column.dtype.kind in "iu")
-    return not (may_count and len(table.columns) > 1 and len(column) > 3 and (column.diff() == 1).mean() > 0.7 and column.dtype.kind != "b")
+    return not (
+        may_count
+        and len(table.columns) > 1
+        and len(column) > 3
+        and (column.diff() == 1).mean() > 0.7
+        and column.dtype.kind != "b"
+    )
 
 
 def _cells(column: pd.Series, options: ReadOptions) -> pd.Series:

@@ -46,7 +46,9 @@ def _holds_dates(column: pd.Series) -> bool:
 
 def _counts_time(name: str, column: pd.Series) -> bool:
     base, unit = split_unit(name)
-    if not _TIME_NAME.fullmatch(base.casefold()) or (unit and base.casefold() in ("t", "ts") and not unit_seconds(unit)):
+    if not _TIME_NAME.fullmatch(base.casefold()) or (
+        unit and base.casefold() in ("t", "ts") and not unit_seconds(unit)
+    ):
         return False
     if len(base) > 2:
         return True
@@ -79,7 +81,7 @@ def read_clock(
 ) -> tuple[Clock, np.ndarray | slice, np.ndarray | None, float | None]:
     """A table's clock, its rows in time order, their seconds (None for evenly spaced), and the rate."""
     if not columns:
-        return Clock(), slice(None), None, options.rate
+        return Clock(), slice(None), None, options.rate or options.assumed_rate
     name, column = columns[0], _joined(table, columns)
     if (blank := column.isna()).any():
         raise InputError(f"{source}: {blank.sum():,} rows have no {name}, the first being row {blank.idxmax() + 1:,}")
@@ -91,19 +93,20 @@ def read_clock(
     else:
         raw = _elapsed(column, name, source)
 
-    if options.rate and len(raw) > 1 and (np.diff(raw) >= 0).all() and np.mean(np.diff(raw) == 0) > 0.1:
-        note(f"{source}: {name} is coarser than the samples, which are taken as evenly spaced at the given rate")
-        return Clock(name, None if stamps is None else stamps[0]), slice(None), None, options.rate
+    known_rate = options.rate or options.assumed_rate
+    if known_rate and len(raw) > 1 and (np.diff(raw) >= 0).all() and np.mean(np.diff(raw) == 0) > 0.1:
+        note(f"{source}: {name} is coarser than the samples, which are taken at {describe_rate(known_rate)}")
+        return Clock(name, None if stamps is None else stamps[0]), slice(None), None, known_rate
     rows = ordered_rows(raw, source)
     if stamps is not None:
         clock, seconds = from_timestamps(stamps[rows], name)
     else:
-        clock = Clock(name, unit=_unit(name, raw[rows], options.rate) if column.dtype.kind in "iuf" else 1.0)
+        clock = Clock(name, unit=_unit(name, raw[rows], options) if column.dtype.kind in "iuf" else 1.0)
         seconds = raw[rows] * clock.unit
     rate = 1 / clock.calendar_step if clock.calendar else nominal_rate(seconds)
     if rate and options.rate and not same_rate(rate, options.rate):
         note(f"{source}: {name} gives {describe_rate(rate)}, which is used instead of the given rate")
-    return clock, rows, seconds, rate or options.rate
+    return clock, rows, seconds, rate or known_rate
 
 
 def _joined(table: pd.DataFrame, columns: list[str]) -> pd.Series:
@@ -174,14 +177,17 @@ def _elapsed(column: pd.Series, name: str, source: str) -> np.ndarray:
     return seconds + 86_400 * np.concatenate([[0], (np.diff(seconds) < -43_200).cumsum()])
 
 
-def _unit(name: str, numbers: np.ndarray, rate: float | None) -> float:
+def _unit(name: str, numbers: np.ndarray, options: ReadOptions) -> float:
     """Seconds in one unit of a numeric time column: as its name says, else as the given rate implies, else one."""
     base, bracketed = split_unit(name)
     match = _TIME_NAME.fullmatch(base.casefold())
     if stated := unit_seconds(bracketed or (match and match["unit"]) or ""):
         return stated
-    per_unit = nominal_rate(numbers)
+    per_unit, rate = nominal_rate(numbers), options.rate or options.assumed_rate
     if not rate or not per_unit:
         return 1.0
-    usual = [unit for unit in (1.0, 1e-3, 1e-6, 1e-9) if same_rate(per_unit / unit, rate)]
-    return usual[0] if usual else per_unit / rate
+    nearest = min((1.0, 1e-3, 1e-6, 1e-9), key=lambda unit: abs(np.log(per_unit / unit / rate)))
+    if same_rate(per_unit / nearest, rate):
+        return nearest
+    # Steps of exactly one are sample numbers. Any other rate than a model's own is real, and gets resampled.
+    return per_unit / rate if options.rate or (per_unit == 1 and rate > 1) else nearest

@@ -17,7 +17,9 @@ class FeatureTokenizer(nn.Module):
     a projection of each patch's samples, mean, log spread, log spectrum and share of missing samples.
     """
 
-    def __init__(self, kind: str, patch: int, width: int, stride: int | None = None, channels: int | None = None) -> None:
+    def __init__(
+        self, kind: str, patch: int, width: int, stride: int | None = None, channels: int | None = None
+    ) -> None:
         super().__init__()
         self.fused = channels is not None
         self.revin = RevIN()

@@ -1,0 +1,1 @@
+"""patchloom beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,58 @@
+"""The `patchloom` command. Each module parses, calls the library and prints; heavy imports wait until then."""
+
+import logging
+import os
+import signal
+import sys
+
+import typer
+
+from patchloom import __version__
+from patchloom.cli import demo, evaluate, fit, predict
+from patchloom.cli.terminal import NoteHandler, tell
+from patchloom.errors import InputError
+from patchloom.feedback import logger
+
+app = typer.Typer(
+    help="Patch transformers for sensor streams and images.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.add_typer(fit.app, name="fit")
+app.command()(predict.predict)
+app.command()(evaluate.evaluate)
+app.command("embed", help="Write a vector for each photo, case or window.")(predict.predict)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"patchloom {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
+) -> None:
+    pass
+
+
+def main() -> None:
+    """Exit status: 0 done, 1 done except for inputs that it names, 2 refused, 130 interrupted."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    logger.addHandler(NoteHandler(logging.WARNING))
+    try:
+        app(prog_name="patchloom")
+    except (InputError, OSError, MemoryError) as error:
+        tell(f"error: {error or 'out of memory'}")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:  # a closed pipe: Python must not try again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,163 @@
+"""`patchloom fit`: from files to a saved model and an honest score."""
+
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+import patchloom
+from patchloom.cli import options
+from patchloom.cli.terminal import print_evaluation, tell
+from patchloom.errors import InputError, listed
+
+if TYPE_CHECKING:
+    from patchloom.tasks.holdout import Fitter
+    from patchloom.tasks.scores import Evaluation
+
+app = typer.Typer(help="Train a model, score it on data that it did not train on, and save it.", no_args_is_help=True)
+
+_LENGTH = "Samples (256), a duration (2.56s), revolutions (0.25rev) or auto."
+Out = Annotated[Path, Option(help="The model folder to write.", show_default=False)]
+Test = Annotated[list[str] | None, Option(help="Score on this data instead of a held-out part.")]
+Refit = Annotated[
+    bool | None,
+    Option(help="Train on all the data after scoring. Default: unless a test set is named.", show_default=False),
+]
+Patch = Annotated[str, Option(help=f"The length of a token. {_LENGTH}")]
+Stride = Annotated[str, Option(help="From one patch to the next.")]
+Tokenizer = Annotated[str, Option(help="auto, linear or conv.")]
+MixChannels = Annotated[bool, Option(help="Let channels meet inside the transformer.")]
+Size = Annotated[str, Option(help="auto, tiny, small, medium or large.")]
+Steps = Annotated[str, Option(help="Training steps, or auto.")]
+Rpm = Annotated[float | None, Option(help="Shaft speed, for lengths in revolutions.")]
+RandomState = Annotated[int, Option(help="The seed.")]
+TimeLimit = Annotated[float | None, Option(help="Seconds for all the training together.")]
+
+
+@app.command("classify", help="Label windows of recordings.")
+@app.command("regress", help="Give a number for windows of recordings.")
+def fit_windows(
+    command: typer.Context,
+    data: options.Data,
+    out: Out,
+    label: options.Label = None,
+    group: options.Group = None,
+    window: Annotated[str, Option(help=f"What one answer sees. {_LENGTH}")] = "auto",
+    hop: Annotated[str, Option(help="From one window to the next; auto is half a window.")] = "auto",
+    classes: Annotated[str | None, Option(help="Labels to keep: 'walk,run'. 'walk=move,run=move' merges.")] = None,
+    background: Annotated[str | None, Option(help="A class for unlabelled time.")] = None,
+    test: Test = None,
+    test_groups: Annotated[str | None, Option(help="Score on these groups: '2,4'.")] = None,
+    folds: Annotated[int | None, Option(help="Score by cross-validation.")] = None,
+    refit: Refit = None,
+    channels: options.Channels = None,
+    exclude: options.Exclude = None,
+    missing: options.Missing = None,
+    time: options.Time = None,
+    rate: options.Rate = None,
+    dayfirst: options.DayFirst = None,
+    rpm: Rpm = None,
+    patch: Patch = "auto",
+    stride: Stride = "auto",
+    tokenizer: Tokenizer = "auto",
+    mix_channels: MixChannels = True,
+    size: Size = "auto",
+    steps: Steps = "auto",
+    random_state: RandomState = 0,
+    time_limit: TimeLimit = None,
+    device: options.Device = "auto",
+    progress: options.Progress = None,
+    json: options.Json = False,
+) -> None:
+    _check_out(out)
+    labelling = options.given(label=label, group=group, classes=options.list_or_mapping(classes), background=background)
+
+    def read(paths: list[str]) -> "patchloom.Dataset":
+        return patchloom.read_dataset(paths, **labelling, **options.reading(command.params))
+
+    dataset, held_out = read(data), read(test) if test else None
+    dataset.check_labelled()
+    tell(f"{len(dataset):,} cases in {len(dataset.recordings):,} recordings")
+    kind = patchloom.Classifier if command.info_name == "classify" else patchloom.Regressor
+    fitter = _fitter(kind, command.params, test=held_out, test_groups=options.split_list(test_groups), folds=folds)
+    run(fitter, lambda: fitter.windows(dataset), dataset.recordings[0].channels, out, json)
+
+
+@app.command("forecast", help="Forecast every channel of a series.")
+def fit_forecaster(
+    command: typer.Context,
+    data: options.Data,
+    out: Out,
+    horizon: Annotated[str, Option(help=f"How far ahead. {_LENGTH}")] = "auto",
+    context: Annotated[str, Option(help="How much of the past a forecast sees.")] = "auto",
+    validation: Annotated[str, Option(help="The share or length at the end that chooses settings.")] = "0.15",
+    test: Test = None,
+    refit: Refit = None,
+    channels: options.Channels = None,
+    exclude: options.Exclude = None,
+    missing: options.Missing = None,
+    time: options.Time = None,
+    rate: options.Rate = None,
+    dayfirst: options.DayFirst = None,
+    rpm: Rpm = None,
+    patch: Patch = "auto",
+    stride: Stride = "auto",
+    tokenizer: Tokenizer = "auto",
+    mix_channels: MixChannels = False,
+    size: Size = "auto",
+    steps: Steps = "auto",
+    random_state: RandomState = 0,
+    time_limit: TimeLimit = None,
+    device: options.Device = "auto",
+    progress: options.Progress = None,
+    json: options.Json = False,
+) -> None:
+    _check_out(out)
+    from patchloom.data.readers.options import ReadOptions
+    from patchloom.data.readers.recordings import as_recordings
+
+    reading = ReadOptions(**options.reading(command.params))
+    recordings, held_out = as_recordings(data, reading), as_recordings(test, reading) if test else None
+    fitter = _fitter(patchloom.Forecaster, command.params, test=held_out)
+    run(fitter, lambda: fitter.forecasts(recordings), recordings[0].channels, out, json)
+
+
+def _check_out(out: Path) -> None:
+    from patchloom.store.folder import check_destination
+
+    check_destination(out)
+
+
+def _fitter(kind: Any, arguments: dict[str, Any], **ways: Any) -> "Fitter":
+    from patchloom.tasks.holdout import Fitter, Protocol
+
+    model = kind(**options.given(**{name: arguments[name] for name in kind().get_params()}))
+    return Fitter(model, Protocol(refit=arguments["refit"], **ways))
+
+
+def run(fitter: "Fitter", fit: Callable[[], "Evaluation"], channels: list[str], out: Path, as_json: bool) -> None:
+    """Fit, save and report. Ctrl-C saves the best weights so far, but never over a finished model."""
+    tell(f"channels: {listed(channels, 40)}")
+    try:
+        result = fit()
+    except KeyboardInterrupt:
+        if fitter.model is not None:
+            beside = (Path(f"{out.resolve()}.interrupted-{number}") for number in count(1))
+            out = next(path for path in beside if not path.exists()) if out.exists() else out
+            fitter.model.stopped_ = "interrupted"
+            fitter.model.save(out)
+            tell(f"interrupted: the best weights so far are in {out}, marked as such")
+        raise
+    model = fitter.model
+    try:
+        model.save(out)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror or error}") from error
+    tell(model.describe())
+    if model.stopped_:
+        result.notes.append("the time limit cut training short")
+    refitted = "then refitted on all the data" if fitter.protocol.refits else "the very model scored, not refitted"
+    print_evaluation(result, as_json, f"Saved {out} ({refitted})")

@@ -1,0 +1,91 @@
+"""Writing results as they come: CSV, JSON Lines or Parquet by suffix, or CSV on standard output."""
+
+import csv
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from patchloom.cli.terminal import printable
+from patchloom.errors import InputError, listed
+from patchloom.store.atomic import check_writable, publishing
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_PARQUET = (".parquet", ".pq")
+_JSON_LINES = (".jsonl", ".ndjson")
+_SUFFIXES = (".csv", *_PARQUET, *_JSON_LINES)
+_FORMULA = re.compile(r"\s*[=@]|\s*[-+](?![\d.]+(e[-+]?\d+)?$)|[\t\r]")
+
+
+def check_output(out: Path | None, inputs: Iterable[str | Path]) -> None:
+    """Refuse a bad `--out` before the work starts."""
+    if out is None:
+        return
+    if out.suffix.lower() not in _SUFFIXES or (out.exists() and not out.is_file()):
+        raise InputError(f"--out {out} must be a file that ends in {listed(_SUFFIXES)}")
+    if out.exists() and any(Path(path).exists() and out.samefile(path) for path in inputs):
+        raise InputError(f"--out {out} is one of the inputs, and would be overwritten")
+    check_writable(out)
+
+
+def write_table(table: "pd.DataFrame", out: Path | None) -> None:
+    if out is not None and out.suffix.lower() in _PARQUET:
+        with publishing(out) as draft:
+            table.to_parquet(draft, index=False)
+    else:
+        _write_text(list(table), table.astype(object).where(table.notna(), None).itertuples(index=False), out)
+
+
+def write_rows(columns: Mapping[str, str], rows: Iterable[Sequence[Any]], out: Path | None) -> None:
+    """Without pandas, and in bounded memory. `columns` gives each an Arrow type's name, or "vector"."""
+    if out is None or out.suffix.lower() not in _PARQUET:
+        _write_text(list(columns), rows, out)
+        return
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    schema = pa.schema({name: pa.list_(pa.float32()) if kind == "vector" else kind for name, kind in columns.items()})
+    remaining = ([_encodable(cell) for cell in row] for row in rows)
+    with publishing(out) as draft, parquet.ParquetWriter(draft, schema) as writer:
+        while batch := list(islice(remaining, 4096)):
+            writer.write_table(pa.table(list(map(list, zip(*batch, strict=True))), schema=schema))
+
+
+def _write_text(columns: list[str], rows: Iterable[Sequence[Any]], out: Path | None) -> None:
+    if out is None:
+        _write_csv(columns, rows, sys.stdout)
+        return
+    with publishing(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        if out.suffix.lower() in _JSON_LINES:
+            file.writelines(
+                json.dumps(dict(zip(columns, row, strict=True)), default=_json_value) + "\n" for row in rows
+            )
+        else:
+            _write_csv(columns, rows, file)
+
+
+def _write_csv(columns: list[str], rows: Iterable[Sequence[Any]], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows(map(_cell, row) for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):  # a leading apostrophe keeps a spreadsheet from running it as a formula
+        return ("'" if _FORMULA.match(value) else "") + printable(value)
+    return value.tolist() if getattr(value, "ndim", 0) else value
+
+
+def _encodable(value: Any) -> Any:
+    """A file name need not be valid Unicode."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def _json_value(value: Any) -> Any:
+    return value.isoformat() if isinstance(value, datetime) else value.tolist()

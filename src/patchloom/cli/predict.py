@@ -1,0 +1,96 @@
+"""`patchloom predict` and `patchloom embed`: run a model over files and write its rows."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import patchloom
+from patchloom.cli import options
+from patchloom.cli.output import check_output, write_rows, write_table
+from patchloom.cli.terminal import tell
+from patchloom.errors import InputError, check_choice, listed
+
+
+def predict(
+    command: typer.Context,
+    model: options.Model,
+    data: options.Data,
+    out: options.Out = None,
+    per: options.Per = "auto",
+    join: options.Join = False,
+    channels: options.Channels = None,
+    missing: options.Missing = None,
+    time: options.Time = None,
+    rate: options.Rate = None,
+    dayfirst: options.DayFirst = None,
+    precision: options.Precision = "auto",
+    device: options.Device = "auto",
+    progress: options.Progress = None,
+) -> None:
+    """Label photos, label or measure recordings, or forecast past the end of a series."""
+    _answer(command.params, embed=command.info_name == "embed")
+
+
+def _answer(arguments: dict[str, Any], embed: bool) -> None:
+    from patchloom.data.readers.paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files
+
+    out = arguments["out"] and Path(arguments["out"])
+    check_output(out, arguments["data"])
+    check_choice("--per", arguments["per"], ("auto", "window", "case"))
+    model = patchloom.load(arguments["model"], precision=arguments["precision"], device=arguments["device"])
+    files = find_files(arguments["data"], IMAGE_SUFFIXES if model.kind == "image" else TABLE_SUFFIXES)
+    check_output(out, files)
+    reading = options.reading(arguments)
+    if model.kind == "image":
+        if reading or arguments["join"]:
+            raise InputError(f"--{listed(reading or ['join'])} is for recordings, but this is an image model")
+        model.progress = arguments["progress"]
+        _images(model, sorted(files, key=str), out, embed)
+    else:
+        write_table(_sensors(model, files, out, arguments, model.reading() | reading, embed), out)
+
+
+def _images(model: Any, files: list[Path], out: Path | None, embed: bool) -> None:
+    failed = 0
+
+    def noting_errors(rows: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+        nonlocal failed
+        for row in rows:
+            if row[-1] is not None:
+                failed += 1
+                tell(f"error: {row[-1]}")
+            yield row
+
+    columns, rows = model.rows(files, embed)
+    write_rows(columns, noting_errors(rows), out)
+    if failed:
+        tell(f"{failed:,} of {len(files):,} files could not be read")
+        raise typer.Exit(1)
+
+
+def _sensors(
+    model: Any, files: list[Path], out: Path | None, arguments: dict[str, Any], reading: dict[str, Any], embed: bool
+) -> Any:
+    import pandas as pd
+
+    from patchloom.data.readers.options import ReadOptions
+    from patchloom.data.readers.recordings import as_recordings, read_joined
+
+    joined = [read_joined(files, ReadOptions(**reading), arguments["data"][0])] if arguments["join"] else None
+    if model.kind == "forecaster":
+        if embed:
+            raise InputError("a forecaster has no embedding; embed with a classifier, a regressor or an image model")
+        recordings = joined or as_recordings(files, ReadOptions(**reading))
+        tables = [model.predict(recording) for recording in recordings]
+        tables = [table.rename_axis(table.index.name or "time").reset_index(allow_duplicates=True) for table in tables]
+        if len(tables) == 1:
+            return tables[0]
+        sources = [recording.source for recording in recordings]
+        return pd.concat(tables, keys=sources, names=["path", None]).reset_index("path")
+
+    data = patchloom.Dataset(joined) if joined else model.cases(files, **reading)
+    check_output(out, [recording.source for recording in data.recordings])  # the files that a manifest names
+    per_case = data.listed or (model.whole_cases_ and max(map(len, data.recordings)) <= 2 * model.window_)
+    return model.table(data, arguments["per"] == "window" or (arguments["per"] == "auto" and not per_case), embed)

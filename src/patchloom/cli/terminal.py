@@ -1,0 +1,40 @@
+"""Text for a person. Labels and file names in it never act as terminal commands."""
+
+import json
+import logging
+import re
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from patchloom.tasks.scores import Evaluation
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def tell(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def print_evaluation(result: "Evaluation", as_json: bool, closing: str | None = None) -> None:
+    if as_json:
+        print(json.dumps(result.to_dict()))
+    else:
+        print(printable(str(result)))
+    if closing:
+        print(printable(closing), file=sys.stderr if as_json else sys.stdout)
+
+
+class NoteHandler(logging.Handler):
+    """Shows each note once, though a command may pass over the same data several times."""
+
+    shown: frozenset[str] = frozenset()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self.shown:
+            self.shown |= {message}
+            tell(f"note: {message}")

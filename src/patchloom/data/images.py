@@ -1,0 +1,107 @@
+"""From a photo in any form to the upright 8-bit RGB pixels that a model takes."""
+
+import os
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files, is_path
+from patchloom.errors import MAX_PIXELS, InputError, check_limit
+from patchloom.store.configs import Preprocessing
+
+# Pillow warns from 89 megapixels and refuses from 179. The stated limit is checked here instead.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+# Named, as Pillow would otherwise hand a PostScript file with any suffix to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
+_LONGEST_RESIZED = 8192
+
+
+def as_images(images: Any) -> list[Any]:
+    """One entry for each image in a file, a folder, a glob, an array or a list. Nothing is decoded."""
+    if isinstance(images, str | os.PathLike):
+        return list(find_files(images, IMAGE_SUFFIXES))
+    if isinstance(images, Image.Image):
+        return [images]
+    if hasattr(images, "ndim") and images.ndim in (2, 3):
+        return [images]
+    try:
+        return list(images)
+    except TypeError as error:
+        raise InputError(f"images are paths, PIL images or (H, W, C) arrays, not {type(images).__name__}") from error
+
+
+def open_image(image: Any) -> Image.Image:
+    """The first frame, upright, in RGB, with transparency on white."""
+    if isinstance(image, Image.Image):
+        return _as_rgb(image)
+    if not is_path(image):
+        return _as_rgb(_from_array(np.asarray(image)))
+    try:
+        with Image.open(image, formats=_FORMATS) as opened:
+            check_limit("pixels", opened.width * opened.height, MAX_PIXELS, f"shrink or tile {image}")
+            opened.load()
+            return _as_rgb(opened)
+    except InputError:
+        raise
+    except UnidentifiedImageError as error:
+        cause = "is empty" if os.path.getsize(image) == 0 else f"is not an image in {', '.join(_FORMATS)} format"
+        raise InputError(f"{image} {cause}") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{image} is over the limit of {MAX_PIXELS:,} pixels; shrink or tile it") from error
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise InputError(f"{image} cannot be read: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    channels_first = pixels.ndim == 3 and pixels.shape[2] > 4
+    if pixels.ndim not in (2, 3) or channels_first or not pixels.size or pixels.dtype.kind not in "biuf":
+        hint = "; if its channels come first, pass array.transpose(1, 2, 0)" if channels_first else ""
+        raise InputError(f"an image must be numbers of shape (H, W, C) or (H, W), got {pixels.shape}{hint}")
+    check_limit("pixels", pixels.shape[0] * pixels.shape[1], MAX_PIXELS, "shrink or tile the image")
+    return Image.fromarray(_eight_bits(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+
+
+def _eight_bits(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype == np.uint8:
+        return pixels
+    white = 1 if pixels.dtype.kind in "bf" else 65_535 if pixels.dtype.name == "uint16" else 255
+    low, high = float(pixels.min()), float(pixels.max())
+    if not (low >= -1e-6 and high <= white + 1e-6):
+        raise InputError(
+            f"a {pixels.dtype} image must lie between 0 and {white}, but spans {low:.4g} to {high:.4g}; "
+            "scale it, or pass uint8"
+        )
+    return np.round(pixels * np.float32(255 / white)).astype(np.uint8)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.getexif().get(0x0112, 1) != 1:  # orientation
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these
+        pixels, clear = np.asarray(image), image.info.get("transparency")
+        if image.mode == "I" and 0 <= pixels.min() <= pixels.max() < 2**16:
+            pixels = pixels.astype(np.uint16)
+        grey = _eight_bits(pixels)
+        image = Image.fromarray(grey if clear is None else np.where(pixels == clear, np.uint8(255), grey))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def preprocess(image: Image.Image, settings: Preprocessing) -> np.ndarray:
+    """Resize and crop as the checkpoint's own library does: (H, W, 3), uint8."""
+    if isinstance(settings.resize, int):
+        width, height = (int(settings.resize * side / min(image.size)) for side in image.size)
+    else:
+        height, width = settings.resize
+    margins = np.array([width, height]) - settings.size[::-1]
+    left, top = map(int, np.round(margins / 2) if settings.centring == "round" else margins // 2)
+    crop = left, top, left + settings.size[1], top + settings.size[0]
+    if max(width, height) > _LONGEST_RESIZED:  # a thin strip: enlarge only the part that is kept
+        x, y = image.width / width, image.height / height
+        box = crop[0] * x, crop[1] * y, min(crop[2] * x, image.width), min(crop[3] * y, image.height)
+        return np.array(image.resize(settings.size[::-1], settings.resample, box))
+    return np.array(image.resize((width, height), settings.resample).crop(crop))

@@ -1,0 +1,36 @@
+"""A simulated pump rig, so that the demo and the tests need no download."""
+
+import numpy as np
+from scipy.signal import fftconvolve
+
+RATE = 25_600.0
+RPM = 1_500.0
+CHANNELS = ("radial (g)", "axial (g)")
+CONDITIONS = ("healthy", "outer_race", "inner_race")
+
+# Impacts in one revolution, for a bearing of nine balls.
+_IMPACTS = {"outer_race": 3.58, "inner_race": 5.42}
+_VANES = 7
+
+
+def pump(machine: int, condition: str, seconds: float, seed: int = 0) -> np.ndarray:
+    """Vibration, (2, time). Each machine has its own speed, unbalance, resonance, noise and sensor gain."""
+    build = np.random.default_rng([seed, machine])
+    turning = RPM / 60 * build.uniform(0.97, 1.03)
+    resonance, noise, gain = build.uniform(2800, 4200), build.uniform(0.12, 0.2), build.uniform(0.8, 1.25)
+    orders = np.array([1, 2, 3, _VANES, 2 * _VANES])
+    amplitudes = build.uniform(0.5, 1.5, (2, len(orders))) * [0.3, 0.12, 0.05, 0.2, 0.06]
+
+    random = np.random.default_rng([seed, machine, CONDITIONS.index(condition)])
+    time = np.arange(round(seconds * RATE)) / RATE
+    turns = turning * time + 0.05 * np.sin(2 * np.pi * 0.3 * time) + random.random()
+    signal = amplitudes @ np.sin(2 * np.pi * (orders[:, None] * turns + random.random((len(orders), 1))))
+    signal += noise * random.standard_normal(signal.shape)
+    if condition in _IMPACTS:
+        hits = np.diff(np.floor(turns * _IMPACTS[condition]), prepend=np.floor(turns[0] * _IMPACTS[condition]))
+        # A fault on the inner race turns with the shaft, in and out of the loaded zone.
+        load = 1 + 0.7 * np.cos(2 * np.pi * turns) if condition == "inner_race" else 1
+        ring = np.exp(-900 * time[:256]) * np.sin(2 * np.pi * resonance * time[:256])
+        knocks = fftconvolve(hits * load * random.uniform(0.7, 1.3, len(time)), ring)[: len(time)]
+        signal += random.uniform(0.7, 1.1) * np.array([[1.0], [0.5]]) * knocks
+    return (gain * signal).astype(np.float32)

@@ -1,0 +1,25 @@
+"""A ViT with its normalisation, as it is run and exported."""
+
+import torch
+from torch import Tensor, nn
+
+from patchloom.nn.vit import ViT
+from patchloom.store.configs import Preprocessing
+
+
+class PhotoModel(nn.Module):
+    """uint8 pixels (B, H, W, 3) to the embedding, followed in the same row by the logits if there is a head."""
+
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(self, vit: ViT, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.vit = vit
+        mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in (preprocessing.mean, preprocessing.std))
+        self.register_buffer("gain", preprocessing.rescale / std)
+        self.register_buffer("offset", -mean / std)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        embedding = self.vit.embed(pixels.permute(0, 3, 1, 2).float() * self.gain + self.offset)
+        return embedding if self.vit.head is None else torch.cat([embedding, self.vit.head(embedding)], 1)

@@ -1,0 +1,1 @@
+"""Running models fast. Takes modules and callables, never estimators."""

@@ -1,0 +1,101 @@
+"""`evaluate`: a model's score on data with known answers."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from patchloom.data.dataset import Dataset, label_key, one_per_case
+from patchloom.data.readers.datasets import as_dataset, read_dataset, read_labelled_images
+from patchloom.data.readers.options import ReadOptions
+from patchloom.data.readers.paths import are_paths
+from patchloom.data.readers.recordings import as_recordings
+from patchloom.data.recording import Recording
+from patchloom.errors import InputError, listed
+from patchloom.tasks.scores import Evaluation, score_answers, score_forecasts
+
+if TYPE_CHECKING:
+    from patchloom.tasks.forecaster import Forecaster
+    from patchloom.tasks.images import ImageModel
+
+
+def evaluate(model: Any, data: Any, y: Any = None, groups: Any = None, **options: Any) -> Evaluation:
+    """Score a model beside a simple baseline.
+
+    `data` is what `fit` takes. Files are read as the training files were, unless `options` say otherwise. For an
+    image model it is a folder per class, a manifest, or images with `y`.
+    """
+    if model.kind == "image":
+        return _evaluate_images(model, data, y, options.get("label"))
+    model.check_fitted()
+    options = model.reading() | options
+    if model.kind == "forecaster":
+        if named := {"label", "group"} & set(options):
+            raise InputError(f"a forecaster is scored on the series alone, with no {listed(named)}")
+        return evaluate_forecaster(model, as_recordings(data, ReadOptions(**options)))
+    if y is None and (are_paths(data) or isinstance(data, pd.DataFrame)):
+        data = read_dataset(data, **model.label_options_ | options)
+    answers, notes = answers_and_notes(model, as_dataset(data, y, groups))
+    return score_windows(model, answers, notes)
+
+
+def answers_and_notes(model: Any, data: Dataset, own_split: bool = False) -> tuple[pd.DataFrame, list[str]]:
+    """A classifier's or regressor's answers, and what a reader of their score must know.
+
+    `own_split` says that shared recordings were cut apart here, with a gap.
+    """
+    data.check_labelled()
+    answers, seen = model.window_answers(data)
+    notes = []
+    if groups := sorted(set(map(label_key, answers["group"].dropna().unique())) & set(model.groups_)):
+        notes.append(f"group {listed(groups)} was seen in training, so this score says little about new ones")
+    elif seen and not own_split:
+        notes.append(f"{seen:,} of these {len(data.recordings):,} recordings were trained on, so this score flatters")
+    if model.kind == "regressor":
+        return answers.assign(baseline=model.target_mean_), notes
+    if unknown := sorted(set(map(label_key, answers["truth"].unique())) - set(map(label_key, model.classes_))):
+        notes.append(f"class {listed(unknown)} was not in the training data, and counts as wrong")
+    return answers.assign(baseline=model.class_list_[np.argmax(model.class_counts_)]), notes
+
+
+def score_windows(model: Any, answers: pd.DataFrame, notes: list[str]) -> Evaluation:
+    baseline = "training mean" if model.kind == "regressor" else "commonest class"
+    result = score_answers(answers, baseline, "cases" if model.whole_cases_ else "windows")
+    result.notes = list(dict.fromkeys(notes))
+    return result
+
+
+def evaluate_forecaster(
+    model: "Forecaster", recordings: list[Recording], starts: list[int] | None = None
+) -> Evaluation:
+    batches, note = model.past_forecasts(recordings, starts)
+    baseline = "last value" if model.season_ == 1 else f"seasonal naive ({model.season_})"
+    result = score_forecasts(batches, model.channels_, model.schema_.scale, baseline)
+    result.notes += [note] if note else []
+    return result
+
+
+def _evaluate_images(model: "ImageModel", images: Any, y: Any, label: str | None) -> Evaluation:
+    if y is None:
+        if not are_paths(images):
+            raise InputError("images in memory need their labels: pass y")
+        images, y = read_labelled_images([Path(images)] if not isinstance(images, list | tuple) else images, label)
+    table = model.annotate(images)
+    # A class goes by its index, its whole name, or any of the synonyms in its name.
+    names = {part.strip().casefold(): name for name in reversed(model.classes_) for part in name.split(",")}
+    names = {str(index): name for index, name in enumerate(model.classes_)} | names
+    names |= {name.casefold(): name for name in model.classes_}
+    given = pd.Series(one_per_case("y", y, len(table))).map(label_key).str.casefold()
+    truth = given.map(lambda key: names.get(key, names.get(key.replace("_", " "))))
+    if truth.isna().any():
+        raise InputError(
+            f"the model has no class {listed(given[truth.isna()].unique(), 5)}; it has {listed(model.classes_, 5)}"
+        )
+    readable = table["error"].isna()
+    if not readable.any():
+        raise InputError(f"no image could be read: {table['error'].iloc[0]}")
+    answers = pd.DataFrame({"truth": truth, "label": table["label"], "baseline": truth.mode()[0], "group": None})
+    result = score_answers(answers[readable], "commonest class", "images")
+    result.unread = table["error"].dropna().tolist()
+    return result

@@ -1,0 +1,144 @@
+"""An honest score: beside a baseline, by group and by class, with what weakens it said plainly."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchloom.data.dataset import label_key
+
+
+@dataclass
+class Evaluation:
+    """Print it, index it (`result["accuracy"]`), or take `to_dict()`."""
+
+    scores: dict[str, float]
+    baseline_name: str
+    baseline: dict[str, float]
+    count: int
+    unit: str  # what was counted: "windows", "cases", "images" or "forecasts"
+    per_group: pd.DataFrame | None = None
+    per_class: pd.DataFrame | None = None
+    per_channel: pd.DataFrame | None = None
+    split: str | None = None
+    notes: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)  # why each input that was left out could not be read
+
+    def __getitem__(self, name: str) -> float:
+        return self.scores[name]
+
+    def _tables(self) -> dict[str, pd.DataFrame]:
+        tables = {name: getattr(self, name) for name in ("per_class", "per_channel", "per_group")}
+        return {name: table for name, table in tables.items() if table is not None}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON: an undefined score is None."""
+
+        def plain(scores: dict[str, float]) -> dict[str, float | None]:
+            return {name: float(score) if np.isfinite(score) else None for name, score in scores.items()}
+
+        tables = {
+            name: table.reset_index().to_json(orient="records", double_precision=15)
+            for name, table in self._tables().items()
+        }
+        return {
+            "scores": plain(self.scores),
+            "baseline": {"name": self.baseline_name, **plain(self.baseline)},
+            "count": self.count,
+            "unit": self.unit,
+            "split": self.split,
+            "notes": self.notes,
+            "unread": self.unread,
+        } | {name: json.loads(text) for name, text in tables.items()}
+
+    def __str__(self) -> str:
+        summary = pd.DataFrame([self.scores, self.baseline], ["model", self.baseline_name])
+        blocks = [
+            (table.reset_index() if table.index.name else table).to_string(
+                index=not table.index.name, float_format="{:.4g}".format, max_rows=40
+            )
+            for table in (*self._tables().values(), summary)
+        ]
+        blocks[-1] = (
+            f"Scored on {self.count:,} {self.unit}" + (f": {self.split}" if self.split else "") + f"\n{blocks[-1]}"
+        )
+        return "\n\n".join(blocks) + "".join(f"\nNote: {note}" for note in self.notes)
+
+    __repr__ = __str__
+
+
+def _by_class(truth: pd.Series, predicted: pd.Series) -> pd.DataFrame:
+    count = truth.value_counts().sort_index()
+    right = (truth == predicted).groupby(truth).sum()
+    claimed = predicted.value_counts().reindex(count.index, fill_value=0)
+    table = {"count": count, "recall": right / count, "precision": right / claimed, "f1": 2 * right / (count + claimed)}
+    return pd.DataFrame(table).rename_axis("class")
+
+
+def _label_scores(truth: pd.Series, predicted: pd.Series) -> dict[str, float]:
+    return {"accuracy": float((truth == predicted).mean()), "macro_f1": float(_by_class(truth, predicted)["f1"].mean())}
+
+
+def _value_scores(truth: pd.Series, predicted: pd.Series) -> dict[str, float]:
+    error, variance = predicted - truth, truth.var(ddof=0)
+    squared = float((error**2).mean())
+    return {
+        "mae": float(error.abs().mean()),
+        "rmse": squared**0.5,
+        "r2": float(1 - squared / variance) if variance else np.nan,
+    }
+
+
+def score_answers(answers: pd.DataFrame, baseline_name: str, unit: str) -> Evaluation:
+    """Score a table of `truth`, `baseline`, `group`, and a predicted `label` or `value`."""
+    labels = "label" in answers
+    if labels:
+        answers = answers.assign(**{name: answers[name].map(label_key) for name in ("truth", "label", "baseline")})
+    score, column = (_label_scores, "label") if labels else (_value_scores, "value")
+    truth = answers["truth"]
+    result = Evaluation(
+        score(truth, answers[column]), baseline_name, score(truth, answers["baseline"]), len(answers), unit
+    )
+    if labels:
+        result.per_class = _by_class(truth, answers["label"])
+    if answers["group"].notna().any():
+        groups = answers.groupby("group")
+        rows = {group: {"count": len(own), **score(own["truth"], own[column])} for group, own in groups}
+        result.per_group = pd.DataFrame.from_dict(rows, orient="index").rename_axis("group")
+    return result
+
+
+def score_forecasts(
+    batches: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]],
+    channels: Sequence[str],
+    scale: np.ndarray,
+    baseline_name: str,
+) -> Evaluation:
+    """Score batches of truth, forecast and baseline, each (B, C, horizon), wherever the truth is known."""
+    absolute, squared, known, count = (
+        np.zeros((2, len(channels))),
+        np.zeros((2, len(channels))),
+        np.zeros(len(channels)),
+        0,
+    )
+    for truth, *forecasts in batches:
+        errors = np.stack(forecasts) - truth
+        usable = ~np.isnan(errors).any(0)
+        errors = np.where(usable, errors, 0)
+        absolute += np.abs(errors).sum((1, 3))
+        squared += np.square(errors).sum((1, 3))
+        known += usable.sum((0, 2))
+        count += len(truth)
+    known[known == 0] = np.nan
+    mae, mse = absolute / known, squared / known
+    model, baseline = (
+        {"mse": float(np.nanmean(mse[row] / scale**2)), "mae": float(np.nanmean(mae[row] / scale))} for row in (0, 1)
+    )
+    table = pd.DataFrame(
+        {"mae": mae[0], "rmse": mse[0] ** 0.5, "baseline_mae": mae[1]}, pd.Index(channels, name="channel")
+    )
+    units = "mse and mae are in standard deviations of the training data; each channel's errors are in its own unit"
+    return Evaluation(model, baseline_name, baseline, count, "forecasts", per_channel=table, notes=[units])

@@ -1,0 +1,108 @@
+import os
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import seasons, waves
+from hypothesis import settings
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def unavailable(reason):
+    """CI has the data and the hub, so there a missing one is a failure."""
+    (pytest.fail if os.environ.get("PATCHLOOM_REQUIRE_ALL") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["PATCHLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data(tmp_path_factory):
+    """The folder of a public data set, unpacked from PATCHLOOM_DATA/<name>.tar.xz."""
+    unpacked = tmp_path_factory.mktemp("data")
+
+    def folder(name):
+        archive = Path(os.environ.get("PATCHLOOM_DATA", "")) / f"{name}.tar.xz"
+        if not archive.is_file():
+            unavailable(f"set PATCHLOOM_DATA to a folder that holds {archive.name}")
+        if not (unpacked / name).exists():
+            with tarfile.open(archive) as file:
+                file.extractall(unpacked, filter="data")
+        return unpacked / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub():
+    from patchloom import InputError
+    from patchloom.store.hub import locate
+
+    def folder(name):
+        try:
+            return locate(name)
+        except InputError as error:
+            unavailable(f"needs the hub: {error}")
+
+    return folder
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command in this process, which saves importing torch each time. Returns status, output, errors."""
+    import signal
+
+    from patchloom.cli import main
+    from patchloom.feedback import logger
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["patchloom", *map(str, arguments)])
+        handler = signal.getsignal(signal.SIGTERM)
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        signal.signal(signal.SIGTERM, handler)
+        logger.handlers.clear()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def classifier():
+    from patchloom import Classifier
+
+    X, y = waves()
+    tables = [pd.DataFrame(case.T, columns=["x (g)", "y (g)"]) for case in X]
+    return Classifier(rate=50, steps=80).fit(tables, y, groups=np.arange(len(y)) // 10)
+
+
+@pytest.fixture(scope="session")
+def forecaster():
+    from patchloom import Forecaster
+
+    return Forecaster(12, steps=60).fit(seasons())
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    """A small random ViT, written by transformers."""
+    import torch
+    from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessorPil
+
+    torch.manual_seed(0)
+    labels = {0: "cat", 1: "=cmd()", 2: "dog, hound"}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+    config = ViTConfig(image_size=(32, 48), patch_size=8, id2label=labels, initializer_range=0.2, **sizes)
+    folder = tmp_path_factory.mktemp("checkpoint")
+    ViTForImageClassification(config).save_pretrained(folder)
+    ViTImageProcessorPil(size={"height": 32, "width": 48}).save_pretrained(folder)
+    return folder

@@ -1,0 +1,38 @@
+"""Simulated data, and running Python in a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(code, *arguments, **options):
+    return subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def waves(count=60, length=64, channels=2, seed=0):
+    """Simulated cases of two classes that differ in frequency."""
+    random = np.random.default_rng(seed)
+    y = np.array(["slow", "fast"] * (count // 2))
+    phase = random.uniform(0, 7, (count, channels, 1))
+    X = np.sin(np.where(y == "slow", 0.2, 0.9)[:, None, None] * np.arange(length) + phase)
+    return X + 0.1 * random.standard_normal(X.shape), y
+
+
+def seasons(rows=600, freq="h", seed=0):
+    """A simulated table with periods of 24 and 12 rows."""
+    angle, noise = np.arange(rows) * np.pi / 12, np.random.default_rng(seed).normal(0, 0.05, (2, rows))
+    columns = {"load (kW)": 50 + 10 * (np.sin(angle) + noise[0]), "flow": np.cos(2 * angle) + noise[1]}
+    return pd.DataFrame({"date": pd.date_range("2024-01-01", periods=rows, freq=freq), **columns})
+
+
+def picture(height=40, width=60):
+    """A simulated photo with detail at every scale."""
+    y, x = np.mgrid[:height, :width]
+    return np.stack([(x * x + 3 * y) // 9 % 256, (x * y) // 31 % 256, (x // 20 + y // 20) % 2 * 200], -1).astype(
+        np.uint8
+    )
