@@ -107,7 +107,7 @@ def test_revin_ignores_missing_samples_and_reverses():
     x[0, 0, :20], x[1, 1, 7] = torch.nan, torch.inf
     revin = nn.RevIN()
     standard, statistics = revin(x)
-    clean = np.where(np.isfinite(x), x, np.nan)
+    clean = np.where(x.isfinite(), x, np.nan)
     np.testing.assert_allclose(statistics.mean[..., 0], np.nanmean(clean, -1), rtol=1e-14)
     np.testing.assert_allclose(statistics.spread[..., 0], np.nanstd(clean, -1), rtol=1e-6)
     np.testing.assert_allclose(revin.restore(standard, statistics), clean, rtol=1e-14)

@@ -22,8 +22,8 @@ class Clock:
         if self.origin is None:
             return pd.Index(np.round(seconds / self.unit, 9), name=self.name)
         if self.calendar is None:
-            # Over years, float64 seconds hold microseconds but not nanoseconds.
-            unit, per_second = ("us", 1e6) if np.max(np.abs(seconds), initial=0) > 1e6 else ("ns", 1e9)
+            # Over weeks, float64 seconds hold microseconds but not nanoseconds.
+            unit, per_second = ("us", 1e6) if np.max(np.abs(seconds), initial=0) > 1e5 else ("ns", 1e9)
             elapsed = pd.to_timedelta(np.round(seconds * per_second).astype(np.int64), unit=unit)
             return pd.DatetimeIndex(self.origin + elapsed, name=self.name)
         steps = np.round(seconds / self.calendar_step).astype(np.int64)
@@ -79,7 +79,9 @@ def nominal_rate(seconds: np.ndarray) -> float | None:
     steps = np.diff(seconds)
     typical = np.median(steps)
     ordinary = steps[steps < 2.01 * typical] if _is_rounded(steps, typical) else steps[abs(steps / typical - 1) < 0.5]
-    return float(f"{1 / (ordinary.mean() if len(ordinary) else typical):.12g}")
+    step = ordinary.mean() if len(ordinary) else typical
+    # Whichever of the two is above one is the round number: 50 Hz, or 900 s.
+    return 1 / float(f"{step:.12g}") if step > 1 else float(f"{1 / step:.12g}")
 
 
 def _is_rounded(steps: np.ndarray, typical: float) -> bool:

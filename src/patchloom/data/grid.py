@@ -37,7 +37,7 @@ class Signal:
             first, last = (np.searchsorted(self.times, seconds - 0.5 / rate) for seconds in bounds)
         return np.minimum(first, len(self) - 1), np.minimum(last, len(self))
 
-    def stamps(self, columns: np.ndarray, later: int = 0) -> pd.Index:
+    def stamps(self, columns: np.ndarray, later: np.ndarray | int = 0) -> pd.Index:
         """The user's timestamps `later` samples after columns; sample numbers where there is no rate."""
         if self.rate is None:
             return pd.Index(columns + later)

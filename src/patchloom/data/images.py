@@ -8,6 +8,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files, is_path
 from patchloom.errors import MAX_PIXELS, InputError, check_limit
+from patchloom.feedback import note
 from patchloom.store.configs import Preprocessing
 
 # Pillow warns from 89 megapixels and refuses from 179. The stated limit is checked here instead.
@@ -84,6 +85,10 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         pixels, clear = np.asarray(image), image.info.get("transparency")
         if image.mode == "I" and 0 <= pixels.min() <= pixels.max() < 2**16:
             pixels = pixels.astype(np.uint16)
+        elif image.mode in ("I", "F") and np.isfinite(pixels).all() and (pixels.min() < 0 or pixels.max() > 1):
+            low, high = float(pixels.min()), float(pixels.max())
+            note(f"a 32-bit image defines no white, so its range, {low:.4g} to {high:.4g}, is taken as black to white")
+            pixels, clear = (pixels.astype(np.float64) - low) / (high - low or 1), None
         grey = _eight_bits(pixels)
         image = Image.fromarray(grey if clear is None else np.where(pixels == clear, np.uint8(255), grey))
     if image.has_transparency_data:

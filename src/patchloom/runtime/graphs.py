@@ -1,6 +1,5 @@
 """A torch module as a cached OpenVINO graph. Once the cache is warm, torch is not imported."""
 
-import io
 import queue
 import sys
 import warnings
@@ -47,7 +46,9 @@ class Graph:
 
         machine = core.get_property("CPU", "FULL_DEVICE_NAME"), core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         blob = cached_file(repr((identity, shape, settings, machine, openvino.__version__, _definition())), build)
-        self._compiled = core.import_model(io.BytesIO(blob) if isinstance(blob, bytes) else blob, "CPU", settings)
+        # Mapped, not read: the graph keeps pointing into it.
+        self._blob = blob if isinstance(blob, bytes) else openvino.Tensor(np.memmap(blob, mode="c"), shared_memory=True)
+        self._compiled = core.import_model(self._blob, "CPU", settings)
         self.streams: int = self._compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
 

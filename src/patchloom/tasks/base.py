@@ -112,12 +112,15 @@ class SensorModel(BaseEstimator):
             for name in ("architecture_", "stopped_", "seen_", *cls._state):
                 setattr(model, name, saved.config["state"][name])
             model.network_ = build_with(model._build, tensors, saved.folder).to(resolve_device(device))
-            counts = {len(model.schema_.mean), len(model.schema_.spread), model.architecture_["channels"]}
-            if counts != {len(model.channels_)}:
-                raise ValueError("its channels do not match its network")
+            model._check_restored()
         if model.stopped_ == "interrupted":
             note(f"{saved.folder} was saved from a fit that was interrupted")
         return model
+
+    def _check_restored(self) -> None:
+        counts = {len(self.schema_.mean), len(self.schema_.spread), self.architecture_["channels"]}
+        if counts != {len(self.channels_)}:
+            raise ValueError("its channels do not match its network")
 
     @contextmanager
     def _fitting(self) -> Iterator[tuple[Run, np.random.Generator]]:

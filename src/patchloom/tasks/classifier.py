@@ -63,6 +63,11 @@ class Classifier(ClassifierMixin, WindowModel):
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
+    def _check_restored(self) -> None:
+        super()._check_restored()
+        if {len(self.class_list_), len(self.class_counts_)} != {self.architecture_["outputs"]}:
+            raise ValueError("its classes do not match its network")
+
     def _answers(self, embeddings: np.ndarray) -> np.ndarray:
         return softmax(self.sharpness_ * self._outputs(embeddings) + self._prior_correction())
 

@@ -229,7 +229,8 @@ class WindowModel(SensorModel):
             present = np.bincount(windows.case, present) > 0
         answers = pd.DataFrame({"embedding": list(results.astype(np.float32))} if embed else self._columns(results))
         if not present.all():  # no data is no answer
-            answers = answers.convert_dtypes(convert_floating=False).where(pd.Series(present), axis=0)
+            whole = dict.fromkeys(answers.select_dtypes("integer"), "Int64")  # else a label 3 would become 3.0
+            answers = answers.astype(whole).where(pd.Series(present), axis=0)
         return pd.concat([corpus.locate(source, start, end), answers], axis=1)
 
     def window_answers(self, data: Dataset) -> tuple[pd.DataFrame, int]:

@@ -83,12 +83,7 @@ def _delimiter(lines: list[str]) -> str:
     sample = [line[:2000] for line in lines[-12:]]
     candidates = [mark for mark in "\t;|," if sum(mark in line for line in sample) > len(sample) / 2]
     if len(candidates) > 1:
-        if (
-            candidates[1:] == [","]
-            and len(candidates) == 2
-            and all(candidates[0] in line for line in sample)
-            and candidates[0] in lines[0]
-        ):
+        if candidates[1:] == [","] and all(candidates[0] in line for line in [lines[0], *sample]):
             return candidates[0]  # the commas are decimal
         dialect = Sniffer().sniff("\n".join(sample), delimiters=candidates)
         return (dialect and dialect.delimiter) or candidates[0]
@@ -129,8 +124,9 @@ def _layout(rows: list[list[str]]) -> _Layout:
 
     above = [index for index in wide if index < first and 2 * sum(map(bool, rows[index])) > len(typed)]
     wordy = [index for index in above if all(_kind(rows[index][column]) in ("text", "") for column in typed)]
-    if len(wordy) > 1 and _are_units(rows[wordy[-1]]):
-        return _Layout(_names(rows[wordy[-2]], rows[wordy[-1]], width), wordy[-1] + 1, kinds)
+    units = max((index for index in wide if index < first), default=0)  # few of its cells need be filled
+    if wordy and wordy[0] < units and _are_units(rows[units]):
+        return _Layout(_names(rows[max(set(wordy) - {units})], rows[units], width), units + 1, kinds)
     if above:
         header = (wordy or above)[-1]
         return _Layout(_names(rows[header], None, width), header + 1, kinds)
