@@ -19,7 +19,7 @@ from patchloom.feedback import note
 from patchloom.nn.patchtst import BlendedForecast, PatchTST
 from patchloom.tasks.base import SensorModel, fingerprint
 from patchloom.training.devices import resolve_device
-from patchloom.training.forecasting import ForecastTrainer, best_season, seasonal_naive
+from patchloom.training.forecasting import BATCH_SERIES, ForecastTrainer, best_season, seasonal_naive
 from patchloom.training.loop import Run
 
 _LINEAR_CONTEXT = 2048  # the linear map's solve is cubic in its inputs
@@ -122,9 +122,8 @@ class Forecaster(SensorModel):
                 )
             check_memory("the forecaster", 40.0 * horizon * (4096 + len(self.channels_)), "use a shorter horizon")
             patch = max(min(4, context), -(-context // 16))
-            self.architecture_ = self._layers(("context", context), patch, "tiny", "linear", None) | {
-                "horizon": horizon
-            }
+            self.architecture_ = self._layers(("context", context), patch, "tiny", "linear", None)
+            self.architecture_["horizon"] = horizon
             self._train(corpus, cuts, run, random)
             self.seen_ = {fingerprint(signal.values, context): len(signal) for signal in corpus.signals}
         return self
@@ -154,7 +153,7 @@ class Forecaster(SensorModel):
         self.schema_ = self.schema_.measured(training.covered())
         network = self._build().to(resolve_device(self.device))
         trainer = ForecastTrainer(network, self.schema_.scale, run, random)
-        steps = self._steps(np.clip(4 * (len(training) * len(self.channels_)) ** 0.5, 200, 3000))
+        steps = self._steps(np.clip(len(training) * len(self.channels_) / BATCH_SERIES, 300, 3000))  # one pass
         self.season_ = best_season(validation, self.context_, self.schema_.scale)
         trainer.fit(training, validation, steps, self._windows(corpus, first, lengths) if self.refit else None)
         self.network_ = network.eval()

@@ -13,7 +13,8 @@ from patchloom.nn.patchtst import BlendedForecast, PatchTST
 from patchloom.training.loop import Plan, Run, train
 from patchloom.training.ridge import Ridge
 
-_BATCH_SERIES = 128
+BATCH_SERIES = 128
+_LEARNING_RATE = 8e-3  # at a width of 32
 _PENALTIES = [1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0]
 _RIDGE_SAMPLES = 2**24
 _VALIDATION_SAMPLES = 2**22
@@ -65,7 +66,7 @@ class ForecastTrainer:
                 network.share.copy_(share)
                 network.transformer.load_state_dict(averaged.state_dict())
 
-        plan = Plan(steps, 4e-3 * (32 / network.transformer.encoder.config.width) ** 0.5, averaging=0.1)
+        plan = Plan(steps, _LEARNING_RATE * (32 / network.transformer.encoder.config.width) ** 0.5, averaging=0.1)
         checked = replace(plan, checks=np.linspace(0.25, 1, 4).tolist())
         time_share = 1.0 if everything is None else 0.9 / (1 + _REFIT_SHARE)
         loss = lambda transformer: self._loss(transformer, training)  # noqa: E731
@@ -114,7 +115,7 @@ class ForecastTrainer:
         return ridge
 
     def _loss(self, transformer: PatchTST, windows: Windows) -> Tensor:
-        size = max(2 if self.together > 64 else 16, _BATCH_SERIES // self.together)
+        size = max(2 if self.together > 64 else 16, BATCH_SERIES // self.together)
         batch = self._batch(windows, self.random.integers(self._count(windows), size=size))
         # The absolute error generalises better than the squared one, even when judged by the squared.
         return ((_forecast(transformer, batch) - batch.target.nan_to_num()).abs() * ~batch.target.isnan()).mean()

@@ -15,8 +15,8 @@ class Ridge:
 
     def add(self, x: Tensor, y: Tensor) -> None:
         """Rows of inputs and of targets, in which NaN is a missing target."""
-        self.gram += x.T @ x
-        self.cross += x.T @ y.nan_to_num()
+        self.gram += (x.T @ x).double()
+        self.cross += (x.T @ y.nan_to_num()).double()
         self.present += (~y.isnan()).sum(0)
         self.rows += len(x)
 
