@@ -96,7 +96,7 @@ class Classifier(ClassifierMixin, WindowModel):
         if held_out is None:
             note("no part could be held out with every class still in training, so probabilities are not calibrated")
         network, plan, batch = self._start(len(self.class_list_), len(windows))
-        draw = self._drawing(network, _AUGMENTATION, random)
+        draw = self._drawing(network, self._augmentation(everything, random), random)
         self.sharpness_ = 1.0
 
         def next_loss(network: WindowTransformer) -> Tensor:
@@ -114,6 +114,11 @@ class Classifier(ClassifierMixin, WindowModel):
                 self.sharpness_ = fit_sharpness(logits, self._prior_correction(), held_out.classes[some])
 
         self.network_ = train(network, next_loss, replace(plan, checks=[_CALIBRATE_AT]), run, calibrate)
+
+    def _augmentation(self, pool: _Pool, random: np.random.Generator) -> Augmentation:
+        some = random.permutation(len(pool.classes))[: max(64, 2**21 // (self.window_ * len(self.channels_)))]
+        cases = (pool.windows.take(some) - np.array(self.schema_.mean)[:, None]) / self.schema_.scale[:, None]
+        return _AUGMENTATION.within_classes(cases, pool.classes[some])
 
     def _learn_classes(self, labels: np.ndarray) -> None:
         try:

@@ -26,6 +26,8 @@ from patchloom.training.devices import resolve_device
 from patchloom.training.loop import Plan, Run
 
 _MOST_REMEMBERED = 20_000  # training recordings
+_BATCH = 64
+_LEARNING_RATE = 4e-3  # at a width of 64
 
 
 class WindowModel(SensorModel):
@@ -155,11 +157,10 @@ class WindowModel(SensorModel):
         self.architecture_["outputs"] = outputs
         samples = self.window_ * len(self.channels_)
         tokens = self._tokens(self.window_) * (1 if self.mix_channels else len(self.channels_))
-        batch = int(np.clip(min(2**17 // samples, 2**13 // tokens), 8, 64 if count > 1000 else 32))
+        batch = int(np.clip(min(2**17 // samples, 2**13 // tokens), 8, _BATCH if count > 1000 else 32))
         independent = count * min(1, 2 * self.hop_ / self.window_)  # a small hop adds windows, but no data
-        plan = Plan(
-            self._steps(np.clip(16 * independent**0.5, 300, 3000)), 4e-3 * (64 / self.architecture_["width"]) ** 0.5
-        )
+        steps = self._steps(np.clip(16 * independent**0.5, 300, 3000))
+        plan = Plan(steps, _LEARNING_RATE * (64 / self.architecture_["width"]) ** 0.5)
         return self._build().to(resolve_device(self.device)), plan, batch
 
     def _drawing(

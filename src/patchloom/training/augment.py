@@ -1,8 +1,10 @@
 """Training windows, varied the way that sensors, mountings and people vary."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from patchloom.data.windows import Windows
 
@@ -16,9 +18,34 @@ class Augmentation:
     share: float = 0.0  # of the windows. The rest stay exact, so that a small but real difference is still learned.
     shift: float = 0.0
     stretch: float = 0.0
-    gain: float = 0.0
-    offset: float = 0.0
+    gain: float | np.ndarray = 0.0  # or (channels, 1)
+    offset: float | np.ndarray = 0.0
     crosstalk: float = 0.0  # a little of each channel in the others, as when a sensor is mounted askew
+
+    def within_classes(self, cases: np.ndarray, classes: np.ndarray) -> "Augmentation":
+        """No stronger than scaled (B, C, L) cases vary inside their own classes.
+
+        Level, amplitude or speed may be all that tells two classes apart, and must not be blurred.
+        """
+        with warnings.catch_warnings(action="ignore"):  # a missing or constant channel gives NaN, and is skipped
+            level, spread = np.nanmean(cases, -1), np.nanstd(cases, -1)
+            speed = np.nanstd(np.diff(cases), -1) / spread
+            offset, gain, stretch = (_spread_within(trait, classes) for trait in (level, np.log(spread), np.log(speed)))
+            # Crosstalk changes amplitudes, and moves each level by a share of the others.
+            crosstalk = np.nanmin([self.crosstalk, np.median(gain), np.median(offset) / np.nanstd(level)])
+        return replace(
+            self,
+            stretch=min(self.stretch, 3**0.5 * float(np.median(stretch))),  # it is drawn uniformly
+            gain=np.minimum(self.gain, gain[:, None]),
+            offset=np.minimum(self.offset, offset[:, None]),
+            crosstalk=float(crosstalk),
+        )
+
+
+def _spread_within(trait: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The pooled standard deviation of each column of (B, C) inside the classes."""
+    table = pd.DataFrame(np.where(np.isfinite(trait), trait, np.nan))
+    return (table - table.groupby(classes).transform("mean")).std().fillna(0).to_numpy()
 
 
 def draw(
