@@ -140,10 +140,10 @@ def test_a_rare_class_is_learned_and_visible():
 
 
 def test_probabilities_are_calibrated():
-    X, y = waves(1600, length=32)
-    noisy = np.where(random.random(1600) < 0.25, np.where(y == "slow", "fast", "slow"), y)
-    model = Classifier(steps=100).fit(X[:800], noisy[:800])
-    assert model.predict_proba(X[800:]).max(1).mean() == pytest.approx(model.score(X[800:], noisy[800:]), abs=0.06)
+    X, y = waves(4000, length=32)
+    noisy = np.where(np.random.default_rng(1).random(4000) < 0.25, np.where(y == "slow", "fast", "slow"), y)
+    model = Classifier(steps=150).fit(X[:2000], noisy[:2000])
+    assert model.predict_proba(X[2000:]).max(1).mean() == pytest.approx(model.score(X[2000:], noisy[2000:]), abs=0.06)
 
 
 def test_scores_agree_with_scikit_learn_and_say_what_was_seen(classifier):

@@ -11,12 +11,12 @@ import typer
 from patchloom.cli.terminal import tell
 from patchloom.errors import InputError
 
-_MACHINES = 8
-_SECONDS = 4.0
+_MACHINES = 20
+_SECONDS = 1.5
 _COMMANDS = [
     "fit classify runs.csv --label condition --group machine --window 2rev --patch 0.25rev "
-    "--test-groups pump7,pump8 --out model",
-    "predict model pump8_outer_race.parquet --per case",
+    "--test-groups pump17,pump18,pump19,pump20 --out model",
+    "predict model pump20_outer_race.parquet --per case",
 ]
 
 

@@ -155,7 +155,8 @@ def as_floats(values: ArrayLike, source: str) -> np.ndarray:
     try:
         if np.iscomplexobj(values):
             raise ValueError("it holds complex numbers")
-        array = values.astype(float).filled(np.nan) if isinstance(values, np.ma.MaskedArray) else np.asarray(values)
+        masked = isinstance(values, np.ma.MaskedArray)
+        array = np.ma.filled(np.ma.asarray(values, float), np.nan) if masked else np.asarray(values)
         array = array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{source} must be a rectangular array of real numbers: {error}") from error

@@ -29,7 +29,7 @@ from patchloom.training.devices import few_threads, resolve_device, seeded
 from patchloom.training.loop import Run
 
 # name: width, depth, heads
-SIZES = {"tiny": (32, 2, 2), "small": (64, 2, 2), "medium": (128, 3, 4), "large": (256, 6, 8)}
+SIZES = {"tiny": (32, 2, 2), "small": (64, 1, 2), "medium": (128, 3, 4), "large": (256, 6, 8)}
 _BATCH_SAMPLES = 2**18  # a batch of this many, when predicting, stays in the processor's cache
 _BATCH_TOKENS = 2**13
 

@@ -92,12 +92,13 @@ class Classifier(ClassifierMixin, WindowModel):
         if split := hold_out(data, 5, self.window_, self.rate_, stratify=True):
             first, rest = (self._pool(*self.labelled_windows(corpus, part)) for part in (split.train, split.test))
             if len(np.unique(first.classes)) == len(self.class_list_) and len(rest.classes):
-                pool, held_out = first, rest
+                some = slice(None, None, 1 + len(rest.classes) // 2000)
+                pool, held_out = first, _Pool(rest.windows[some], rest.classes[some], rest.chances[some])
         if held_out is None:
             note("no part could be held out with every class still in training, so probabilities are not calibrated")
         network, plan, batch = self._start(len(self.class_list_), len(windows))
         draw = self._drawing(network, self._augmentation(everything, random), random)
-        self.sharpness_ = 1.0
+        self.sharpness_, checked_spread = 1.0, 0.0
 
         def next_loss(network: WindowTransformer) -> Tensor:
             index = np.searchsorted(pool.chances, random.random(batch) * pool.chances[-1])
@@ -106,14 +107,17 @@ class Classifier(ClassifierMixin, WindowModel):
             return functional.cross_entropy(logits, target, label_smoothing=0.1)
 
         def calibrate(averaged: WindowTransformer) -> None:
-            nonlocal pool
+            nonlocal pool, checked_spread
             pool = everything
             if held_out is not None:
-                some = slice(None, None, 1 + len(held_out.classes) // 4000)
-                logits = self._outputs(self._embed_windows(held_out.windows[some], averaged), averaged)
-                self.sharpness_ = fit_sharpness(logits, self._prior_correction(), held_out.classes[some])
+                logits = self._outputs(self._embed_windows(held_out.windows, averaged), averaged)
+                self.sharpness_ = fit_sharpness(logits, self._prior_correction(), held_out.classes)
+                checked_spread = float(logits.std(1).mean())
 
         self.network_ = train(network, next_loss, replace(plan, checks=[_CALIBRATE_AT]), run, calibrate)
+        if held_out is not None and checked_spread:  # logits grow in the rest of training, faster than accuracy does
+            spread = float(self._outputs(self._embed_windows(held_out.windows)).std(1).mean())
+            self.sharpness_ *= checked_spread / max(spread, checked_spread)
 
     def _augmentation(self, pool: _Pool, random: np.random.Generator) -> Augmentation:
         some = random.permutation(len(pool.classes))[: max(64, 2**21 // (self.window_ * len(self.channels_)))]
