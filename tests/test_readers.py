@@ -215,3 +215,25 @@ def test_the_weather_file(real_data):
     assert recording.main.values.shape == (21, 52_695)
     assert np.isnan(recording.main.values).sum() == 81
     assert recording.rate == pytest.approx(1 / 600)
+
+
+def test_utf8_is_never_taken_for_windows_text(file):
+    data = read_dataset(file("x,state\n" + "−1.5,arrêt\n" * 3 + "2,矗氛\n"), label="state")
+    assert (data.labels.tolist(), data.recordings[0]["x"].tolist()) == (["arrêt", "矗氛"], [-1.5, -1.5, -1.5, 2])
+
+
+def test_dashes_in_a_row_of_units(file):
+    assert read(file("time,a,b\n,-,bar\n0,1,2\n1,3,4\n")).channels == ["a", "b (bar)"]
+
+
+@pytest.mark.parametrize("cell", ["(1.5)", "1.5-", "1\xa0283.5"])
+def test_a_column_of_oddly_spelled_numbers_is_refused_not_dropped(file, cell):
+    with pytest.raises(InputError, match=r"b holds .* not a plain number"):
+        read(file("a,b\n" + f"0.5,{cell}\n" * 4))
+
+
+def test_spreadsheet_dates():
+    days = 45_364 + np.arange(5) / 24
+    assert read(pd.DataFrame({"Date": days, "x": 1.0})).to_pandas().index[1] == pd.Timestamp("2024-03-13 01:00")
+    with pytest.raises(InputError, match="spreadsheet date or seconds"):
+        read(pd.DataFrame({"time": days, "x": 1.0}))

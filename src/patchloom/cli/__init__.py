@@ -1,5 +1,6 @@
 """The `patchloom` command. Each module parses, calls the library and prints; heavy imports wait until then."""
 
+import io
 import logging
 import os
 import signal
@@ -43,6 +44,8 @@ def _options(
 def main() -> None:
     """Exit status: 0 done, 1 done except for inputs that it names, 2 refused, 130 interrupted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the terminal's encoding
     logger.addHandler(NoteHandler(logging.WARNING))
     try:
         app(prog_name="patchloom")

@@ -21,7 +21,7 @@ from patchloom.training.augment import Augmentation
 from patchloom.training.calibration import fit_sharpness, softmax
 from patchloom.training.loop import Run, train
 
-_AUGMENTATION = Augmentation(share=0.85, shift=0.05, stretch=0.2, gain=0.1, offset=0.2, crosstalk=0.25)
+_AUGMENTATION = Augmentation(share=0.95, shift=0.05, stretch=0.2, gain=0.1, offset=0.3, crosstalk=0.35)
 _CALIBRATE_AT = 0.6  # of the way; the part held out for it is trained on from there
 
 

@@ -26,8 +26,8 @@ from patchloom.training.devices import resolve_device
 from patchloom.training.loop import Plan, Run
 
 _MOST_REMEMBERED = 20_000  # training recordings
-_BATCH = 64
-_LEARNING_RATE = 4e-3  # at a width of 64
+_BATCH = 96
+_LEARNING_RATE = 6e-3  # at a width of 64
 
 
 class WindowModel(SensorModel):

@@ -38,7 +38,8 @@ class _Layout:
 
 def decode(path: Path) -> str:
     check_memory(f"reading {path}", 4.0 * path.stat().st_size, "split the file, or convert it to Parquet")
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    fits = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
+    text = min(fits, key=lambda fit: "utf_8" not in fit.could_be_from_charset, default=None)  # never valid by chance
     if text is None or "\0" in (content := str(text))[:4096]:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; export it as CSV")
     return content.removeprefix("\ufeff")
@@ -138,7 +139,7 @@ def _layout(rows: list[list[str]]) -> _Layout:
 
 
 def _are_units(row: list[str]) -> bool:
-    cells = [cell for cell in row if cell]
+    cells = [cell for cell in row if cell.strip("-")]
     units = [cell[0] in "([" or cell == "%" or is_known(cell) or bool(unit_seconds(cell)) for cell in cells]
     return 2 * sum(units) >= len(cells)
 
@@ -147,7 +148,7 @@ def _names(header: list[str], units: list[str] | None, width: int) -> list[str]:
     names = [*header, ""][:width]
     names[0] = names[0].removeprefix("# ")
     for column, unit in enumerate((units or [])[:width]):
-        if unit and not split_unit(names[column])[1]:
+        if unit.strip("-") and not split_unit(names[column])[1]:
             names[column] += f" ({unit.strip('()[]')})"
     return names
 

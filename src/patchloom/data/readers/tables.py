@@ -19,6 +19,8 @@ _SENTINELS = (-9999.0, -999.0, -200.0)
 _NOT_A_SENSOR = re.compile(
     r"|unnamed: \d+|id|.*[ _.-]id|index|idx|#|row|labels?|class|subject|person|participant|patient|user|group"
 )
+# Wider than what is read as one: such a column is refused by its first odd cell, not dropped as text.
+_LIKE_A_NUMBER = "[-+(]?[0-9.,' \xa0\u202f]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?[-)]?"
 _COUNTER = re.compile(r"(sample|frame|packet|record|seq|sequence|count|counter|step|n|no|nr|num|number)([ _.#].*)?")
 
 
@@ -85,7 +87,7 @@ def _is_sensor(name: str, table: pd.DataFrame, options: ReadOptions) -> bool:
         return False
     if column.dtype.kind not in "biuf":
         cells = _cells(column.head(1000), options).dropna()
-        return len(cells) > 0 and cells.str.fullmatch(r"[-+]?[\d.,' ]*\d[\d.,]*([eE][-+]?\d+)?").mean() >= 0.5
+        return len(cells) > 0 and cells.str.fullmatch(_LIKE_A_NUMBER).mean() >= 0.5
     may_count = _COUNTER.fullmatch(name.casefold()) or (name == table.columns[0] and column.dtype.kind in "iu")
     return not (
         may_count

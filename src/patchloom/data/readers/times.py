@@ -126,6 +126,8 @@ def _timestamps(column: pd.Series, name: str, options: ReadOptions, source: str)
     if column.dtype.kind in "iuf":
         if "date" in name.casefold() and column.between(19000101, 21001231).all() and (column % 1 == 0).all():
             return _parse_dates(column.astype(np.int64).astype("str"), name, options, source)
+        if _are_spreadsheet_dates(column, name, options, source):
+            return pd.DatetimeIndex(pd.to_datetime(column, unit="D", origin="1899-12-30")).round("s")
         # Any unit puts the years 1995 to 2065 in a range of its own.
         unit = next((unit for unit, scale in _EPOCH_UNITS.items() if 8e8 < column.min() / scale < 3e9), None)
         if unit is None:
@@ -135,6 +137,21 @@ def _timestamps(column: pd.Series, name: str, options: ReadOptions, source: str)
     if column.dtype.kind == "m" or _is_time_of_day(str(column.iloc[0]).strip()):
         return None
     return _parse_dates(column.astype("str").str.strip(), name, options, source)
+
+
+def _are_spreadsheet_dates(column: pd.Series, name: str, options: ReadOptions, source: str) -> bool:
+    """Days since 1900 lie in the same range as seconds since midnight, so only the name can settle it."""
+    if not column.between(25_000, 60_000).all() or split_unit(name)[1]:
+        return False
+    if "date" in name.casefold():
+        return True
+    per_day = 1 / (column.diff().median() or 1)
+    if not options.rate and np.isclose(per_day, [24, 48, 96, 144, 288, 1440, 86_400], rtol=0.002).any():
+        raise InputError(
+            f"{source}: {column.iloc[0]} in {name} may be a spreadsheet date or seconds; name the column 'date' or "
+            "'time (s)'"
+        )
+    return False
 
 
 def _parse_dates(text: pd.Series, name: str, options: ReadOptions, source: str) -> pd.DatetimeIndex:
