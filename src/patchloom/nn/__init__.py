@@ -1,8 +1,10 @@
 """Plain torch modules, for your own training loop."""
 
 from patchloom.nn.attention import Attention
+from patchloom.nn.cache import Cache
 from patchloom.nn.encoder import Block, Encoder
-from patchloom.nn.norms import RevIN
+from patchloom.nn.next_patch import NextPatchTransformer
+from patchloom.nn.norms import RevIN, RunningNorm
 from patchloom.nn.patchtst import PatchTST
 from patchloom.nn.positions import SensorPositions, TimePositions
 from patchloom.nn.tokenizers.features import FeatureTokenizer
@@ -16,14 +18,17 @@ from patchloom.store.configs import EncoderConfig, ViTConfig
 __all__ = [
     "Attention",
     "Block",
+    "Cache",
     "ConvTokenizer",
     "Encoder",
     "EncoderConfig",
     "FeatureTokenizer",
     "ImageTokenizer",
     "LinearTokenizer",
+    "NextPatchTransformer",
     "PatchTST",
     "RevIN",
+    "RunningNorm",
     "SensorPositions",
     "TimePositions",
     "Tokens",

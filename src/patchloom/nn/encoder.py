@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchloom.errors import MAX_TOKENS, InputError, check_limit
-from patchloom.nn.attention import Attention
+from patchloom.nn.attention import Attention, View
+from patchloom.nn.cache import Cache
 from patchloom.nn.positions import rotary_turns
 from patchloom.nn.tokens import Tokens
 from patchloom.store.configs import EncoderConfig
@@ -34,14 +35,8 @@ class Block(nn.Module):
         self.contract = nn.Linear(hidden, width)
         self.mlp_scale = LayerScale(width) if config.layer_scale else nn.Identity()
 
-    def forward(
-        self,
-        x: Tensor,
-        visible: Tensor | None = None,
-        turns: tuple[Tensor, Tensor] | None = None,
-        keep: int | None = None,
-    ) -> Tensor:
-        attended = self.attention_scale(self.attention(self.attention_norm(x), visible, turns, keep))
+    def forward(self, x: Tensor, view: View | None = None, keep: int | None = None) -> Tensor:
+        attended = self.attention_scale(self.attention(self.attention_norm(x), view, keep))
         x = (x if keep is None else x[:, :keep]) + attended
         return x + self.mlp_scale(self.contract(functional.gelu(self.expand(self.mlp_norm(x)))))
 
@@ -59,26 +54,51 @@ class Encoder(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.norm = nn.LayerNorm(config.width, config.norm_eps)
 
-    def forward(self, tokens: Tokens, keep: int | None = None) -> Tokens:
-        """With `keep`, only the first tokens are returned, and the last block skips the work for the others."""
-        x, visible, turns = tokens.values, None, None
-        check_limit("tokens in one attention span", x.shape[1], MAX_TOKENS, "use a longer patch or a shorter input")
+    def forward(self, tokens: Tokens, cache: Cache | None = None, *, keep: int | None = None) -> Tokens:
+        """With a `cache`, a banded encoder goes on from the tokens of earlier calls.
+
+        With `keep`, only the first tokens are returned, and the last block skips the work for the others.
+        """
+        x, band, turns = tokens.values, self.config.band, None
+        if (cache if band is None else keep) is not None:
+            raise InputError("cache is for an encoder with a band, and keep for one without")
         if tokens.mask is not None:
             x = x.masked_fill(~tokens.mask.unsqueeze(-1), 0)
-            # A case with no data attends to its zeros: a softmax over nothing is undefined.
-            visible = (tokens.mask | ~tokens.mask.any(-1, keepdim=True))[..., None, None, :]
         if self.config.rotary:
             if tokens.time is None:
                 raise InputError("a rotary encoder needs tokens with a time")
             turns = rotary_turns(tokens.time, self.config.width // self.config.heads, x.dtype)
-        for depth, block in enumerate(self.blocks, 1):
-            x = block(x, visible, turns, keep if depth == len(self.blocks) else None)
+        visible = self._visible(tokens, cache)
+        for layer, block in enumerate(self.blocks, 1):
+            x = block(x, View(visible, turns, band, cache, layer), keep if layer == self.config.depth else None)
+        if cache is not None:
+            cache.steps += x.shape[1]
         if keep is None:
             return tokens._replace(values=self.norm(x))
         return Tokens(self.norm(x[:, :keep]), *(None if field is None else field[..., :keep] for field in tokens[1:]))
 
-    def over_channels(self, tokens: Tokens, mix: bool) -> Tokens:
+    def _visible(self, tokens: Tokens, cache: Cache | None) -> Tensor | None:
+        mask, band, shape = tokens.mask, self.config.band, tokens.values.shape[:2]
+        if band is None:
+            check_limit("tokens in one attention span", shape[1], MAX_TOKENS, "use a longer patch or a shorter input")
+            # A case with no data attends to its zeros: a softmax over nothing is undefined.
+            mask = None if mask is None else mask | ~mask.any(-1, keepdim=True)
+        elif cache is not None and (mask is not None or "mask" in cache):
+            mask = tokens.values.new_ones(shape, dtype=torch.bool) if mask is None else mask.expand(shape)
+            keys = shape[1] + cache.length("keys.1")
+            mask = cache.extend("mask", mask.unsqueeze(-1), band - 1, fill=True)[:, -keys:, 0]
+            if mask.all():  # the last empty token has left the band: back to the fast path
+                cache.forget("mask")
+                mask = None
+        return None if mask is None else mask[..., None, None, :]
+
+    def over_channels(self, tokens: Tokens, mix: bool, cache: Cache | None = None) -> Tokens:
         """Encode (B, C, N, D) tokens: all channels in one span, or each alone with the same weights."""
-        batch, channels, count, _ = tokens.values.shape
-        spans = (batch, channels * count) if mix else (batch * channels, count)
-        return tokens._replace(values=self(tokens.reshape(*spans)).values.reshape(tokens.values.shape))
+        batch, channels, count, _ = shape = tokens.values.shape
+        if mix:
+            spans = tokens.reshape(batch, channels * count)
+        elif tokens.mask is None and (tokens.time is None or tokens.time.ndim == 1):
+            spans = Tokens(tokens.values.flatten(0, 1), tokens.time)
+        else:
+            spans = tokens.reshape(batch * channels, count)
+        return tokens._replace(values=self(spans, cache).values.reshape(shape))

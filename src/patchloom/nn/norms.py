@@ -1,9 +1,13 @@
-"""Reversible instance normalisation, and the treatment of missing samples (NaN or infinite)."""
+"""Normalisation of a window or of a running signal, and the treatment of missing samples (NaN or infinite)."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from patchloom.nn.cache import Cache, with_past
+
+LIMIT = 50.0  # in spreads: a wild sample stays finite, and cannot swamp its neighbours
 
 
 class Statistics(NamedTuple):
@@ -63,3 +67,43 @@ class RevIN(nn.Module):
 
     def restore(self, standard: Tensor, statistics: Statistics) -> Tensor:
         return standard * statistics.spread + statistics.mean
+
+
+class Moments(NamedTuple):
+    """Of each patch, (..., N, 1), over the samples that it holds."""
+
+    share: Tensor  # of its samples that are present
+    mean: Tensor
+    variance: Tensor
+
+
+class RunningNorm(nn.Module):
+    """Standardises each patch by the `memory` patches before it, the recent ones counting most.
+
+    The memory is finite, so a wild sample is wholly forgotten. No spread counts as less than `floor`, in the input's
+    units, so a quiet spell does not make what follows it enormous. Pass float64, scaled to a spread near 1.
+    """
+
+    weights: Tensor
+
+    def __init__(self, memory: int = 16, floor: float = 0.25) -> None:
+        super().__init__()
+        self.floor = floor
+        decay = torch.linspace(-2, 0, memory, device="cpu").exp()
+        # A patch's own weight is tiny: it matters only when nothing came before.
+        self.register_buffer("weights", torch.cat([decay, decay.new_full((1,), 1e-6)]).double())
+
+    def forward(self, patches: Tensor, mask: Tensor | None = None, cache: Cache | None = None) -> tuple[Tensor, Moments]:
+        """(..., N, P) patches, standardised and with 0 where `mask` is False; and each patch's own moments."""
+        mean = masked_mean(patches, mask)
+        variance = masked_mean((patches - mean).square(), mask)
+        share = torch.ones_like(mean) if mask is None else mask.to(mean.dtype).mean(-1, keepdim=True)
+        sums = torch.cat([share, mean, variance.addcmul(mean, mean)], -1)
+        if mask is not None:
+            sums[..., 1:] *= share
+        recent = with_past(cache, "moments", sums, len(self.weights) - 1, 0.0).unfold(-2, len(self.weights), 1)
+        totals = recent @ self.weights.to(sums.dtype)
+        level, power = (totals[..., 1:] / totals[..., :1].clamp(min=1e-20)).split(1, -1)
+        spread = power.addcmul(level, level, value=-1).clamp(min=self.floor**2).sqrt()
+        standard = ((patches - level) / spread).clamp(-LIMIT, LIMIT)
+        return standard if mask is None else standard * mask, Moments(share, mean, variance)

@@ -1,6 +1,6 @@
 """Where a token is: in time, among the sensors, or on an image's grid."""
 
-import math
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -41,19 +41,26 @@ class SensorPositions(nn.Module):
         return tokens._replace(values=tokens.values + functional.embedding(tokens.source, self.table))
 
 
-def rotary_turns(time: Tensor, head_width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, (B, 1, N, head_width / 2), for times (B, N) or (N,).
+@cache
+def _frequencies(head_width: int, device: torch.device) -> Tensor:
+    """Radians a sample. The first half are negated, which gives the sines the signs that a rotation needs."""
+    with torch.inference_mode(False):
+        pairs = 1e6 ** (-2 * torch.arange(head_width // 2, dtype=torch.float64, device=device) / head_width)
+        return torch.cat([-pairs, pairs])
 
-    Angles are reduced in float64, since float32 loses them within an hour of a fast stream.
+
+def rotary_turns(time: Tensor, head_width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, (B, 1, N, head_width), for times (B, N) or (N,).
+
+    Angles are float64, since float32 loses them within an hour of a fast stream.
     """
-    pairs = torch.arange(head_width // 2, dtype=torch.float64, device=time.device)
-    angles = (time.double().unsqueeze(-1) * 1e6 ** (-2 * pairs / head_width)).remainder(2 * math.pi).unsqueeze(-3)
+    angles = time[..., None, :, None] * _frequencies(head_width, time.device)
     return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
 def rotate(heads: Tensor, turns: tuple[Tensor, Tensor]) -> Tensor:
-    (first, second), (cos, sin) = heads.chunk(2, -1), turns
-    return torch.cat([first * cos - second * sin, first * sin + second * cos], -1)
+    cos, sin = turns
+    return (heads * cos).addcmul(heads.roll(heads.shape[-1] // 2, -1), sin)
 
 
 def resize_grid(positions: Tensor, stored: tuple[int, int], wanted: tuple[int, int], antialias: bool) -> Tensor:

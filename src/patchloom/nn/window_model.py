@@ -1,12 +1,15 @@
 """The network of the classifier and the regressor."""
 
+import torch
 from torch import Tensor, nn
 
 from patchloom.errors import MAX_TOKENS, check_choice, check_limit
+from patchloom.nn.cache import Cache, with_past
 from patchloom.nn.encoder import Encoder
 from patchloom.nn.positions import SensorPositions, TimePositions
 from patchloom.nn.tokenizers.features import FeatureTokenizer
 from patchloom.nn.tokenizers.signal import TOKENIZERS
+from patchloom.nn.tokens import Tokens
 from patchloom.store.configs import EncoderConfig
 
 
@@ -14,8 +17,8 @@ class WindowTransformer(nn.Module):
     """Windows (B, C, window), each channel scaled to about unit spread over the data set, to (B, outputs).
 
     With `mix_channels` a token reads all channels of its patch; without, they meet only in the head.
+    With a `band` of tokens the model is causal: it takes any length, and answers for the window at its end.
 
-    >>> import torch
     >>> WindowTransformer(channels=6, window=128, outputs=4, patch=16)(torch.randn(2, 6, 128)).shape
     torch.Size([2, 4])
     """
@@ -33,21 +36,39 @@ class WindowTransformer(nn.Module):
         heads: int = 2,
         tokenizer: str = "conv",
         mix_channels: bool = True,
+        band: int | None = None,
     ) -> None:
         super().__init__()
         check_choice("tokenizer", tokenizer, TOKENIZERS)
-        self.tokenizer = FeatureTokenizer(tokenizer, patch, width, stride, channels if mix_channels else None)
-        count = self.tokenizer.shape.count(window)
-        check_limit("tokens in one attention span", count, MAX_TOKENS, "use a longer patch or a shorter window")
-        self.time_positions = TimePositions(count, width)
-        nn.init.uniform_(self.time_positions.table, -0.85, 0.85)  # order must stand out from the start of a short fit
+        self.causal = band is not None
+        self.tokenizer = FeatureTokenizer(tokenizer, patch, width, stride, channels if mix_channels else None, band)
+        self.count = self.tokenizer.shape.count(window)
+        check_limit("tokens in one attention span", self.count, MAX_TOKENS, "use a longer patch or a shorter window")
+        self.time_positions = nn.Identity() if self.causal else TimePositions(self.count, width)
+        for table in self.time_positions.parameters():
+            nn.init.uniform_(table, -0.85, 0.85)  # order must stand out from the start of a short fit
         self.sensor_positions = nn.Identity() if mix_channels else SensorPositions(channels, width)
-        self.encoder = Encoder(EncoderConfig(width, depth, heads, hidden=2 * width))
+        self.encoder = Encoder(EncoderConfig(width, depth, heads, hidden=2 * width, rotary=self.causal, band=band))
         self.head = nn.Linear(width if mix_channels else channels * width, outputs)
 
+    def _encode(self, x: Tensor, cache: Cache | None = None) -> Tokens:
+        tokens = self.sensor_positions(self.time_positions(self.tokenizer(x, cache)))
+        return self.encoder.over_channels(tokens, False, cache)
+
     def embed(self, x: Tensor) -> Tensor:
-        tokens = self.sensor_positions(self.time_positions(self.tokenizer(x)))
-        return self.encoder.over_channels(tokens, mix=False).mean().flatten(1)
+        if not self.causal:
+            return self._encode(x).mean().flatten(1)
+        values, _, _, mask = self._encode(x[..., x.shape[-1] % self.tokenizer.shape.stride :])
+        last = slice(-self.count, None)
+        return Tokens(values[..., last, :], mask=None if mask is None else mask[..., last]).mean().flatten(1)
+
+    def embed_steps(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+        """Of a causal model: for each token, the embedding of the window that ends with it, (B, N, features)."""
+        values, _, _, mask = self._encode(x, cache)
+        weight = torch.ones_like(values[..., :1]) if mask is None else mask.unsqueeze(-1).to(values.dtype)
+        recent = with_past(cache, "embeddings", torch.cat([values * weight, weight], -1), self.count - 1, 0.0)
+        total = recent.unfold(-2, self.count, 1).sum(-1)
+        return (total[..., :-1] / total[..., -1:].clamp(min=1)).transpose(1, 2).flatten(2)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.embed(x))

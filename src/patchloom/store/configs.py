@@ -15,10 +15,15 @@ class EncoderConfig:
     norm_eps: float = 1e-6
     layer_scale: bool = False
     rotary: bool = False  # rotate queries and keys by `Tokens.time`
+    band: int | None = None  # causal: a token attends to itself and the `band - 1` before it
 
     def __post_init__(self) -> None:
         if min(self.width, self.heads, self.hidden or 1) < 1 or not 0 <= self.depth <= 1024:
             raise InputError(f"an encoder needs positive sizes and at most 1,024 layers, got {self}")
+        if self.band is not None:
+            check_limit("tokens in one attention span", self.band, MAX_TOKENS, "use a longer patch or less history")
+            if self.band < 1:
+                raise InputError(f"a band holds at least the token itself, got {self.band}")
         if self.width % (self.heads * (2 if self.rotary else 1)):
             kind = "even-sized heads" if self.rotary else "heads"
             raise InputError(f"a width of {self.width} does not divide into {self.heads} {kind}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -23,14 +24,22 @@ def resolve_device(name: str) -> torch.device:
 @contextmanager
 def few_threads() -> Iterator[None]:
     """torch ignores a container's CPU quota, and small models only slow down past about eight threads."""
-    from joblib import cpu_count
-
     before = torch.get_num_threads()
-    torch.set_num_threads(min(before, cpu_count(), 8))
+    if before <= _most_threads():
+        yield
+        return
+    torch.set_num_threads(_most_threads())
     try:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@cache
+def _most_threads() -> int:
+    from joblib import cpu_count
+
+    return min(cpu_count(), 8)
 
 
 @contextmanager

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from patchloom.nn.norms import RevIN, masked_mean
-from patchloom.nn.tokenizers.signal import TOKENIZERS, cut
+from patchloom.nn.cache import Cache
+from patchloom.nn.norms import LIMIT, RevIN, RunningNorm, masked_mean
+from patchloom.nn.tokenizers.signal import TOKENIZERS, Patches, cut, cut_causal
 from patchloom.nn.tokens import Tokens
-
-_LIMIT = 50.0  # in training spreads: a wild sample stays finite, and cannot swamp its window
 
 
 class FeatureTokenizer(nn.Module):
@@ -15,22 +14,31 @@ class FeatureTokenizer(nn.Module):
 
     A linear or convolutional tokenizer reads the signal twice: as given, and standardised per window. To that is added
     a projection of each patch's samples, mean, log spread, log spectrum and share of missing samples.
+    With a `memory` it is causal, and each patch is standardised by that many before it.
     """
 
     def __init__(
-        self, kind: str, patch: int, width: int, stride: int | None = None, channels: int | None = None
+        self, kind: str, patch: int, width: int, stride: int | None = None, channels: int | None = None, memory: int | None = None
     ) -> None:
         super().__init__()
         self.fused = channels is not None
-        self.revin = RevIN()
+        self.norm = RevIN() if memory is None else RunningNorm(memory, floor=0.05)
         self.shape = TOKENIZERS[kind](patch, width, stride, channels=2 * (channels or 1))
         self.summary = nn.Linear((channels or 1) * (patch + 2 + patch // 2), width, bias=False)
         self.absence = nn.Parameter(torch.zeros(channels or 1, width))
 
-    def forward(self, x: Tensor) -> Tokens:
+    def _both(self, x: Tensor, cache: Cache | None) -> Patches:
+        """The channels as given, then standardised: (B, 2C, N, P)."""
+        patch, stride, dtype = self.shape.patch, self.shape.stride, self.absence.dtype
+        if isinstance(self.norm, RevIN):
+            return cut(torch.cat([x, self.norm(x)[0]], 1).clamp(-LIMIT, LIMIT).to(dtype), patch, stride, "left")
+        values, mask, time = cut_causal(x.clamp(-LIMIT, LIMIT), patch, stride, cache)
+        both = torch.cat([values, self.norm(values, mask, cache)[0]], 1).to(dtype)
+        return Patches(both, None if mask is None else mask.repeat(1, 2, 1, 1), time)
+
+    def forward(self, x: Tensor, cache: Cache | None = None) -> Tokens:
         channels, patch = x.shape[1], self.shape.patch
-        both = torch.cat([x, self.revin(x)[0]], 1).clamp(-_LIMIT, _LIMIT).to(self.absence.dtype)
-        values, mask, time = cut(both, patch, self.shape.stride, "left")
+        values, mask, time = self._both(x, cache)
 
         def by_token(patches: Tensor) -> Tensor:
             """(B, 2C, N, P) -> (B, spans, N, 2, inputs, P), where spans · inputs = C."""

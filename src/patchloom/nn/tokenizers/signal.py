@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchloom.errors import InputError
+from patchloom.nn.cache import Cache, with_past
 from patchloom.nn.norms import hold_last, present
 from patchloom.nn.tokens import Tokens
 from patchloom.patches import Pad, patch_grid
@@ -28,6 +29,19 @@ def cut(x: Tensor, patch: int, stride: int, pad: Pad) -> Patches:
         x = functional.pad(x, (padding, 0))
     time = torch.arange(count, device=x.device) * stride + (patch - padding)
     return Patches(x.unfold(-1, patch, stride), None if mask is None else mask.unfold(-1, patch, stride), time)
+
+
+def cut_causal(x: Tensor, patch: int, stride: int, cache: Cache | None = None) -> Patches:
+    """A patch for each whole stride, on a grid that starts at the first sample. Each depends on its own samples alone."""
+    count, left_over = divmod(x.shape[-1], stride)
+    if not count or (left_over and cache is not None):
+        raise InputError(f"a causal model takes whole strides of {stride} samples, got {x.shape[-1]} samples")
+    if patch > stride:
+        x = with_past(cache, "overlap", x.unsqueeze(-1), patch - stride, torch.nan).squeeze(-1)
+    values = x.unfold(-1, patch, stride)
+    mask, done = present(values), 0 if cache is None else cache.steps
+    time = torch.arange((done + 1) * stride, (done + count + 1) * stride, stride, device=x.device)
+    return Patches(hold_last(values, mask), mask, time)
 
 
 class SignalTokenizer(nn.Module):
