@@ -3,8 +3,9 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 logger = logging.getLogger("patchloom")
 
@@ -12,6 +13,23 @@ logger = logging.getLogger("patchloom")
 def note(message: str) -> None:
     """Tell the user about something done to their data. Silence it through the `patchloom` logger."""
     logger.warning(message, stacklevel=2)
+
+
+class Tally(Counter[str]):
+    """Counts the trouble in an endless stream, and notes each kind as its count reaches 1, 10, 100 and so on."""
+
+    def __init__(self, meanings: Mapping[str, str]) -> None:
+        super().__init__()
+        self.meanings = meanings
+
+    def add(self, kind: str, count: int = 1) -> None:
+        before = self[kind]
+        self[kind] += count
+        if count and (not before or len(str(self[kind])) > len(str(before))):
+            note(f"so far {self[kind]:,} {self.meanings[kind]}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tally, (self.meanings,), None, None, iter(self.items())
 
 
 @contextmanager

@@ -18,16 +18,26 @@ class Clock:
     calendar: Any = None  # a pandas offset, where rows follow days or months of unequal length
     calendar_step: float = 0.0  # the seconds that stand for one such step
 
-    def stamps(self, seconds: np.ndarray) -> pd.Index:
+    def stamps(self, seconds: np.ndarray) -> Any:
+        """A NumPy array of numbers, or a pandas array of timestamps."""
         if self.origin is None:
-            return pd.Index(np.round(seconds / self.unit, 9), name=self.name)
-        if self.calendar is None:
-            # Over weeks, float64 seconds hold microseconds but not nanoseconds.
-            unit, per_second = ("us", 1e6) if np.max(np.abs(seconds), initial=0) > 1e5 else ("ns", 1e9)
-            elapsed = pd.to_timedelta(np.round(seconds * per_second).astype(np.int64), unit=unit)
-            return pd.DatetimeIndex(self.origin + elapsed, name=self.name)
-        steps = np.round(seconds / self.calendar_step).astype(np.int64)
-        return pd.DatetimeIndex([self.origin + int(step) * self.calendar for step in steps], name=self.name)
+            return (seconds / self.unit).round(9)
+        if self.calendar is not None:
+            steps = np.round(seconds / self.calendar_step).astype(np.int64)
+            return pd.DatetimeIndex([self.origin + int(step) * self.calendar for step in steps]).array
+        ticks = np.round(seconds * 1e6).astype(np.int64)
+        if self.origin.unit != "ns":
+            return (self.origin + pd.to_timedelta(ticks, unit="us")).array
+        # Over days, float64 seconds hold microseconds but not nanoseconds.
+        ticks = np.where(np.abs(seconds) > 1e5, ticks * 1000, np.round(seconds * 1e9).astype(np.int64))
+        return (self.origin + pd.to_timedelta(ticks, unit="ns")).array
+
+    def seconds_of(self, stamps: pd.DatetimeIndex) -> np.ndarray:
+        """`seconds` of many timestamps; NaN for NaT."""
+        assert self.origin is not None
+        if self.calendar is None and (stamps.tz is None) == (self.origin.tz is None):
+            return np.asarray((stamps - self.origin) / pd.Timedelta(seconds=1))
+        return np.array([np.nan if pd.isna(stamp) else self.seconds(stamp) for stamp in stamps])
 
     def seconds(self, stamp: pd.Timestamp) -> float:
         """The inverse of `stamps`. A timestamp with no zone is taken in the clock's."""

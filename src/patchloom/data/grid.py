@@ -1,18 +1,48 @@
 """Putting a recording on one regular clock, as models need it."""
 
 from dataclasses import dataclass
-from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from patchloom.data.clock import Clock
 from patchloom.data.lengths import describe_duration, describe_rate
 from patchloom.data.recording import Recording, Stream
+from patchloom.data.resampling import Resampler
 from patchloom.errors import check_memory
 from patchloom.feedback import note
 
 # Clocks drift and timestamps are rounded: rates this close count as the same.
 RATE_TOLERANCE = 0.005
+GAP_STEPS = 1.6  # rows further apart than this many steps have a gap between them
+
+
+class Timeline(NamedTuple):
+    """When the columns of evenly spaced samples were taken."""
+
+    clock: Clock
+    rate: float | None
+    times: np.ndarray | None = None  # seconds; None for (first + column) / rate
+    first: int = 0
+
+    def stamps(self, columns: np.ndarray, later: np.ndarray | int = 0) -> Any:
+        """The user's timestamps `later` samples after columns; sample numbers where there is no rate."""
+        if self.rate is None:
+            return columns + (self.first + later)
+        if self.times is None:
+            return self.clock.stamps((columns + (self.first + later)) / self.rate)
+        nearest = columns.clip(0, len(self.times) - 1)
+        return self.clock.stamps(self.times[nearest] + (columns + later - nearest) / self.rate)
+
+    def bounds(self, values: np.ndarray, start: np.ndarray, end: np.ndarray) -> dict[str, Any]:
+        """The `start` and `end` of spans of the (channels, time) `values`."""
+        if self.times is None:
+            return {"start": self.stamps(start), "end": self.stamps(end)}
+        # A long gap is stored cut down, so a start inside one is counted back from the samples after it.
+        low, high = start.min(), end.max()
+        filled = np.append(low + np.flatnonzero(~np.isnan(values[:, low:high]).all(0)), high)
+        anchor = np.minimum(filled[np.searchsorted(filled, start)], end - 1)
+        return {"start": self.stamps(anchor, start - anchor), "end": self.stamps(end - 1, 1)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,21 +67,26 @@ class Signal:
             first, last = (np.searchsorted(self.times, seconds - 0.5 / rate) for seconds in bounds)
         return np.minimum(first, len(self) - 1), np.minimum(last, len(self))
 
-    def stamps(self, columns: np.ndarray, later: np.ndarray | int = 0) -> pd.Index:
-        """The user's timestamps `later` samples after columns; sample numbers where there is no rate."""
-        if self.rate is None:
-            return pd.Index(columns + later)
-        if self.times is None:
-            return self.recording.clock.stamps((columns + later) / self.rate)
-        nearest = columns.clip(0, len(self) - 1)
-        return self.recording.clock.stamps(self.times[nearest] + (columns + later - nearest) / self.rate)
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline(self.recording.clock, self.rate, self.times)
 
 
-def same_rate(first: float, second: float) -> bool:
-    return abs(first / second - 1) <= RATE_TOLERANCE
+def same_rate(first: float, second: float, doubt: float = 0.0) -> bool:
+    return abs(first / second - 1) <= RATE_TOLERANCE + doubt
 
 
-def on_grid(recording: Recording, rate: float | None, longest_gap: int) -> Signal:
+def skips_of(steps: np.ndarray) -> np.ndarray:
+    """Steps between rows, in samples, each rounded alone: a drifting clock neither drops nor invents a sample."""
+    return np.where(steps > GAP_STEPS, np.round(steps.clip(max=2**53)), 1).astype(np.int64)
+
+
+def own_gap(longest_gap: int, own: float, rate: float) -> int:
+    """The samples at the rate `own` that make `longest_gap` at `rate`."""
+    return (longest_gap if same_rate(own, rate) else int(np.ceil(longest_gap * own / rate))) + 1
+
+
+def on_grid(recording: Recording, rate: float | None, longest_gap: int, causal: bool = False) -> Signal:
     """All channels at `rate`. A gap is cut down to `longest_gap` samples, which no window can see across."""
     streams = recording.streams
     if rate is None or recording.rate is None:
@@ -60,7 +95,7 @@ def on_grid(recording: Recording, rate: float | None, longest_gap: int) -> Signa
         rate = recording.rate
     for other in sorted({stream.rate for stream in streams if stream.rate and not same_rate(stream.rate, rate)}):
         note(f"{recording.source}: resampled from {describe_rate(other)} to {describe_rate(rate)}")
-    parts = [_regular(stream, rate, longest_gap, recording.source) for stream in streams]
+    parts = [_regular(stream, rate, longest_gap, causal, recording.source) for stream in streams]
     if len(parts) == 1 or all(times is None for _, times in parts):
         return Signal(_stack([values for values, _ in parts]), rate, parts[0][1], recording)
 
@@ -71,7 +106,7 @@ def on_grid(recording: Recording, rate: float | None, longest_gap: int) -> Signa
     aligned = [np.full((len(values), len(ticks)), np.nan) for values, _ in parts]
     for target, (values, _), own in zip(aligned, parts, placed, strict=True):
         target[:, np.searchsorted(ticks, own)] = values
-    values, times = _open_gaps(np.concatenate(aligned), origin + ticks / rate, np.diff(ticks), rate, longest_gap)
+    values, times = open_gaps(np.concatenate(aligned), origin + ticks / rate, np.diff(ticks), rate, longest_gap)
     return Signal(values, rate, times, recording)
 
 
@@ -83,29 +118,22 @@ def _stack(blocks: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.pad(b, ((0, 0), (0, length - b.shape[1])), constant_values=np.nan) for b in blocks])
 
 
-def _regular(stream: Stream, rate: float, longest_gap: int, source: str) -> tuple[np.ndarray, np.ndarray | None]:
+def _regular(stream: Stream, rate: float, longest_gap: int, causal: bool, source: str) -> tuple[np.ndarray, np.ndarray | None]:
     values, times, own = stream.values, stream.times, stream.rate or rate
     if times is not None and len(times) > 1:
         steps = np.diff(times) * own
-        if (gaps := steps > 1.6).any():
+        if (gaps := steps > GAP_STEPS).any():
             longest = describe_duration(steps.max() / own)
             note(f"{source}: {gaps.sum():,} gaps in time (the longest {longest}) are masked")
         if np.mean(steps < 0.5) > 0.02:
             note(f"{source}: the clock is irregular; samples are interpolated to {describe_rate(own)}")
             values, times = _interpolate(values, times, own)
             steps = np.diff(times) * own
-        # Steps are rounded one by one, so that a drifting clock neither drops nor invents a sample.
-        skips = np.where(steps > 1.6, np.round(steps), 1).astype(np.int64)
-        values, times = _open_gaps(values, times, skips, own, int(np.ceil(longest_gap * own / rate)) + 1)
+        values, times = open_gaps(values, times, skips_of(steps), own, own_gap(longest_gap, own, rate))
     if same_rate(own, rate):
         return values, times
     check_memory(f"resampling {source}", 3 * values.nbytes * rate / own, "check the rate of the data")
-    resampled = resample(values, own, rate)
-    if times is None:
-        return resampled, None
-    position = np.arange(resampled.shape[1]) * own / rate
-    before = position.astype(np.int64).clip(max=len(times) - 1)
-    return resampled, times[before] + (position - before) / own
+    return Resampler(own, rate, causal).push(values, times, last=True)
 
 
 def _interpolate(values: np.ndarray, times: np.ndarray, rate: float) -> tuple[np.ndarray, np.ndarray]:
@@ -115,7 +143,7 @@ def _interpolate(values: np.ndarray, times: np.ndarray, rate: float) -> tuple[np
     return np.stack([np.interp(wanted, times, channel) for channel in values]), wanted
 
 
-def _open_gaps(
+def open_gaps(
     values: np.ndarray, times: np.ndarray, steps: np.ndarray, rate: float, longest_gap: int
 ) -> tuple[np.ndarray, np.ndarray]:
     if (steps == 1).all():
@@ -127,22 +155,3 @@ def _open_gaps(
     everywhere = np.arange(columns[-1] + 1)
     before = np.searchsorted(columns, everywhere, side="right") - 1
     return opened, times[before] + (everywhere - columns[before]) / rate
-
-
-def resample(values: np.ndarray, rate: float, wanted: float) -> np.ndarray:
-    """Resample the last axis with an anti-alias filter. What was missing stays missing."""
-    from scipy.signal import resample_poly
-
-    ratio = Fraction(min(rate, wanted) / max(rate, wanted)).limit_denominator(
-        max(1000, int(4 * max(rate / wanted, wanted / rate)))
-    )
-    up, down = (ratio.numerator, ratio.denominator) if wanted < rate else (ratio.denominator, ratio.numerator)
-    rows, missing = values.astype(np.float64), np.isnan(values)
-    columns = np.arange(rows.shape[-1])
-    for row, absent in zip(rows, missing, strict=True):
-        if absent.any() and not absent.all():  # bridged for the filter only
-            row[absent] = np.interp(columns[absent], columns[~absent], row[~absent])
-    level = rows.mean(-1, keepdims=True)  # the filter's ripple would otherwise be a share of the level
-    resampled = resample_poly(rows - level, up, down, axis=-1, padtype="edge") + level
-    nearest = np.round(np.arange(resampled.shape[-1]) * down / up).astype(np.int64).clip(max=columns[-1])
-    return np.where(missing[:, nearest], np.nan, resampled)

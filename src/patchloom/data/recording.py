@@ -66,10 +66,11 @@ class Recording:
             raise InputError(f"{self.source} has several channels named {listed(repeated)}; rename them")
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, tuple[ArrayLike, float | ArrayLike]]) -> "Recording":
+    def from_arrays(cls, arrays: Mapping[str, tuple[ArrayLike, float | ArrayLike]], ordered: bool = True) -> "Recording":
         """From `{name: (values, rate in Hz)}` or `{name: (values, times in seconds)}`.
 
-        Values are (time,) or (channels, time). A name may end in its unit: "acc (g)".
+        Values are (time,) or (channels, time). A name may end in its unit: "acc (g)". Samples are sorted by time
+        unless `ordered` is False.
         """
         streams = []
         for name, entry in arrays.items():
@@ -85,8 +86,8 @@ class Recording:
             times = np.asarray(entry[1], np.float64)
             if times.shape != values.shape[1:] or not np.isfinite(times).all():
                 raise InputError(f"{name} has {values.shape[1]} samples, and needs as many finite times: {times.shape}")
-            rows = ordered_rows(times, name)
-            streams.append(Stream(names, values[:, rows], nominal_rate(times[rows]), times[rows]))
+            rows = ordered_rows(times, name) if ordered else slice(None)
+            streams.append(Stream(names, values[:, rows], nominal_rate(times[rows]) if ordered else None, times[rows]))
         return cls(tuple(streams))
 
     @classmethod
@@ -145,21 +146,26 @@ class Recording:
         frames = []
         for stream in self.streams:
             rows = np.arange(len(stream))
-            index = self.clock.stamps(stream.seconds(rows)) if stream.rate else rows
+            index = pd.Index(self.clock.stamps(stream.seconds(rows)), name=self.clock.name) if stream.rate else rows
             frames.append(pd.DataFrame(stream.values.T, index, list(stream.names)))
         return pd.concat(frames, axis=1, sort=True)
 
 
-def as_floats(values: ArrayLike, source: str) -> np.ndarray:
-    """Floats with NaN for what is missing. The caller's array is viewed or copied, never changed."""
+def real_array(values: ArrayLike, source: str) -> np.ndarray:
+    """Floats with NaN for what is masked. The caller's array is viewed or copied, never changed."""
     try:
         if np.iscomplexobj(values):
             raise ValueError("it holds complex numbers")
         masked = isinstance(values, np.ma.MaskedArray)
         array = np.ma.filled(np.ma.asarray(values, float), np.nan) if masked else np.asarray(values)
-        array = array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
+        return array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{source} must be a rectangular array of real numbers: {error}") from error
+
+
+def as_floats(values: ArrayLike, source: str) -> np.ndarray:
+    """Floats with NaN for what is missing, infinities included."""
+    array = real_array(values, source)
     infinite = np.isinf(array)
     if infinite.any():
         note(f"{source}: {infinite.sum():,} infinite values are treated as missing")

@@ -24,6 +24,7 @@ class Schema:
     # Of the training samples, per channel:
     mean: list[float] = field(default_factory=list)
     spread: list[float] = field(default_factory=list)
+    causal: bool = False  # resampling may not read ahead
 
     @classmethod
     def of(cls, recordings: Sequence[Recording]) -> "Schema":
@@ -62,7 +63,7 @@ class Schema:
             recording = _select(recording, set(names))
         if self.rate is None and recording.rate and self.mean:
             note(f"the model was fitted with no sampling rate, so it cannot check {describe_rate(recording.rate)}")
-        signal = on_grid(recording, self.rate or recording.rate, longest_gap)
+        signal = on_grid(recording, self.rate or recording.rate, longest_gap, self.causal)
         values = signal.values
         if names != recording.channels:
             row = {name: index for index, name in enumerate(recording.channels)}

@@ -117,11 +117,6 @@ class Corpus:
         parts = []
         for index, rows in pd.Series(source).groupby(source).indices.items():
             signal, offset = self.signals[index], self.offsets[index]
-            first = anchor = start[rows] - offset
-            last = end[rows] - offset - 1
-            if signal.times is not None:  # a long gap is stored cut down, so a start inside one is counted back
-                filled = np.append(np.flatnonzero(~np.isnan(signal.values).all(0)), len(signal))
-                anchor = np.minimum(filled[np.searchsorted(filled, first)], last)
-            bounds = {"start": signal.stamps(anchor, first - anchor), "end": signal.stamps(last, 1)}
+            bounds = signal.timeline.bounds(signal.values, start[rows] - offset, end[rows] - offset)
             parts.append(pd.DataFrame({"path": signal.recording.source, **bounds}, rows))
         return pd.concat(parts).sort_index()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from patchloom.errors import check_choice
+from patchloom.errors import check_choice, check_limit
 from patchloom.nn.cache import Cache, with_past
 from patchloom.nn.encoder import Encoder
 from patchloom.nn.norms import Moments, RunningNorm
@@ -52,6 +52,7 @@ class NextPatchTransformer(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("tokenizer", tokenizer, TOKENIZERS)
+        check_limit("samples in a patch", patch, 2**20, "use a shorter patch")
         self.fused = channels if mix_channels else 1
         self.norm = RunningNorm()
         self.register_buffer("taper", torch.hann_window(patch + 2, device="cpu")[1:-1].clone())

@@ -41,6 +41,7 @@ class WindowTransformer(nn.Module):
         super().__init__()
         check_choice("tokenizer", tokenizer, TOKENIZERS)
         self.causal = band is not None
+        config = EncoderConfig(width, depth, heads, hidden=2 * width, rotary=self.causal, band=band)
         self.tokenizer = FeatureTokenizer(tokenizer, patch, width, stride, channels if mix_channels else None, band)
         self.count = self.tokenizer.shape.count(window)
         check_limit("tokens in one attention span", self.count, MAX_TOKENS, "use a longer patch or a shorter window")
@@ -48,7 +49,7 @@ class WindowTransformer(nn.Module):
         for table in self.time_positions.parameters():
             nn.init.uniform_(table, -0.85, 0.85)  # order must stand out from the start of a short fit
         self.sensor_positions = nn.Identity() if mix_channels else SensorPositions(channels, width)
-        self.encoder = Encoder(EncoderConfig(width, depth, heads, hidden=2 * width, rotary=self.causal, band=band))
+        self.encoder = Encoder(config)
         self.head = nn.Linear(width if mix_channels else channels * width, outputs)
 
     def _encode(self, x: Tensor, cache: Cache | None = None) -> Tokens:

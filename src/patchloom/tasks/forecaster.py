@@ -188,8 +188,9 @@ class Forecaster(SensorModel):
 
     def _as_table(self, forecast: np.ndarray, signal: Signal, recording: Recording) -> pd.DataFrame:
         scale, offset = self.schema_.conversions(recording)
-        coming = len(signal) + np.arange(self.horizon_)
-        return pd.DataFrame((forecast.T - offset) / scale, signal.stamps(coming), self.schema_.match(recording))
+        name = recording.clock.name if signal.rate else None
+        coming = pd.Index(signal.timeline.stamps(len(signal) + np.arange(self.horizon_)), name=name)
+        return pd.DataFrame((forecast.T - offset) / scale, coming, self.schema_.match(recording))
 
     def _forecast_cases(self, contexts: np.ndarray) -> np.ndarray:
         # In pieces, since the cases are often overlapping views of one series.

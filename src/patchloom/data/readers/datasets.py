@@ -21,7 +21,7 @@ from patchloom.data.readers.paths import (
     is_path,
 )
 from patchloom.data.readers.recordings import as_recording, read_table
-from patchloom.data.readers.tables import is_table, tidy, to_recording
+from patchloom.data.readers.tables import is_table, marks_anomalies, tidy, to_recording
 from patchloom.data.recording import Recording, as_floats
 from patchloom.errors import InputError
 from patchloom.feedback import few_notes, note
@@ -180,8 +180,9 @@ def _archive_case(case: np.ndarray, options: ReadOptions, source: str) -> Record
 
 def _columns(table: pd.DataFrame, label: str | None, group: str | None, source: str) -> Columns:
     names = list(table)
+    marks = next((name for name in names if marks_anomalies(name, table) and "point" not in name.casefold()), None)
     return (
-        require_column("label", label, names, source) if label else find_column("label", names),
+        require_column("label", label, names, source) if label else find_column("label", names) or marks,
         require_column("group", group, names, source) if group else find_column("group", names),
     )
 

@@ -19,6 +19,7 @@ _SENTINELS = (-9999.0, -999.0, -200.0)
 _NOT_A_SENSOR = re.compile(
     r"|unnamed: \d+|id|.*[ _.-]id|index|idx|#|row|labels?|class|subject|person|participant|patient|user|group"
 )
+_ANOMALY = re.compile(r"(is[ _]?)?(anomaly|anomalous|outlier|attack|change[ _]?point)")
 # Wider than what is read as one: such a column is refused by its first odd cell, not dropped as text.
 _LIKE_A_NUMBER = "[-+(]?[0-9.,' \xa0\u202f]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?[-)]?"
 _COUNTER = re.compile(r"(sample|frame|packet|record|seq|sequence|count|counter|step|n|no|nr|num|number)([ _.#].*)?")
@@ -68,12 +69,9 @@ def to_recording(
     clock, rows, seconds, rate = read_clock(table, times, options, source)
 
     candidates = [name for name in table if name not in times and name not in reserved]
-    sensors = candidates if options.channels else [name for name in candidates if _is_sensor(name, table, options)]
-    chosen = options.choose(candidates, sensors, source)
+    chosen = choose_channels(table, candidates, options, source)
     if ignored := [name for name in options.choose(candidates, candidates, source) if name and name not in chosen]:
         note(f"{source}: {listed(ignored)} is not taken as a channel (text, a label, an id or a counter)")
-    if not chosen:
-        raise InputError(f"{source} has no column of numbers to use as a channel; it has {listed(table.columns)}")
     values = np.stack([_numbers(table[name], options, source)[rows] for name in chosen])
     mark_missing(values, list(chosen), options, source, from_file)
     stream = Stream(tuple(chosen.values()), as_samples(values, source), rate, seconds)
@@ -81,13 +79,35 @@ def to_recording(
     return recording, table[list(reserved)].iloc[rows]
 
 
+def choose_channels(
+    table: pd.DataFrame, candidates: list[str], options: ReadOptions, source: str, take_all: bool = False
+) -> dict[str, str]:
+    """The columns that are channels, each with its name as one."""
+    sensors = candidates if options.channels or take_all else [name for name in candidates if _is_sensor(name, table, options)]
+    chosen = options.choose(candidates, sensors, source)
+    if not chosen:
+        raise InputError(f"{source} has no column of numbers to use as a channel; it has {listed(table.columns)}")
+    return chosen
+
+
+def is_numeric(column: pd.Series, options: ReadOptions) -> bool:
+    if column.dtype.kind in "biuf":
+        return True
+    cells = _cells(column.head(1000), options).dropna()
+    return len(cells) > 0 and cells.str.fullmatch(_LIKE_A_NUMBER).mean() >= 0.5
+
+
+def marks_anomalies(name: str, table: pd.DataFrame) -> bool:
+    """A column such as "anomaly" that holds only 0 and 1 is the truth, not a sensor."""
+    return bool(_ANOMALY.fullmatch(name.casefold())) and table[name].dropna().isin([0, 1]).all()
+
+
 def _is_sensor(name: str, table: pd.DataFrame, options: ReadOptions) -> bool:
     column = table[name]
-    if _NOT_A_SENSOR.fullmatch(name.casefold()) or re.fullmatch(r".*[a-z](Id|ID)", name):
+    if _NOT_A_SENSOR.fullmatch(name.casefold()) or re.fullmatch(r".*[a-z](Id|ID)", name) or marks_anomalies(name, table):
         return False
     if column.dtype.kind not in "biuf":
-        cells = _cells(column.head(1000), options).dropna()
-        return len(cells) > 0 and cells.str.fullmatch(_LIKE_A_NUMBER).mean() >= 0.5
+        return is_numeric(column, options)
     may_count = _COUNTER.fullmatch(name.casefold()) or (name == table.columns[0] and column.dtype.kind in "iu")
     return not (
         may_count
@@ -103,20 +123,27 @@ def _cells(column: pd.Series, options: ReadOptions) -> pd.Series:
     return text.mask(text.isin([*NOT_AVAILABLE, *map(str, as_list(options.missing))]))
 
 
-def _numbers(column: pd.Series, options: ReadOptions, source: str) -> np.ndarray:
+def parse_numbers(column: pd.Series, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
+    """A column's numbers, and where it holds something else than a number or a blank."""
     if column.dtype.kind in "biuf":
-        return column.to_numpy(np.float32 if column.dtype == np.float32 else np.float64, na_value=np.nan)
-    text = _cells(column, options)
+        kind = np.float32 if column.dtype == np.float32 else np.float64
+        return column.to_numpy(kind, na_value=np.nan), np.zeros(len(column), bool)
+    text = _cells(column, options).replace({"True": "1", "true": "1", "False": "0", "false": "0"})
     if text.str.fullmatch(r"-?(0|\d{4,}),\d+|-?\d+,(\d\d?|\d{4,})").any():  # commas that cannot mark thousands
         text = text.str.replace(",", ".")
     numbers = pd.to_numeric(text, errors="coerce")
-    if (bad := numbers.isna() & text.notna()).any():
-        row = bad.idxmax()
+    return numbers.to_numpy(np.float64, na_value=np.nan), (numbers.isna() & text.notna()).to_numpy()
+
+
+def _numbers(column: pd.Series, options: ReadOptions, source: str) -> np.ndarray:
+    numbers, bad = parse_numbers(column, options)
+    if bad.any():
+        row = column.index[bad.argmax()]
         raise InputError(
             f"{source}: {column.name} holds {column[row]!r} in row {row + 1:,}, which is not a plain number. If it "
             "means no reading, give it as missing; to leave the column out, give exclude"
         )
-    return numbers.to_numpy(np.float64, na_value=np.nan)
+    return numbers
 
 
 def mark_missing(values: np.ndarray, names: list[str], options: ReadOptions, source: str, from_file: bool) -> None:
@@ -130,6 +157,10 @@ def mark_missing(values: np.ndarray, names: list[str], options: ReadOptions, sou
             if (hits := channel == sentinel).any() and _lies_far_below(sentinel, channel[~hits & np.isfinite(channel)]):
                 channel[hits] = np.nan
                 note(f"{source}: {hits.sum():,} values of {sentinel:g} in {name} are taken as missing (see missing)")
+
+
+def sentinels_below(usual: np.ndarray) -> list[float]:
+    return [sentinel for sentinel in _SENTINELS if _lies_far_below(sentinel, usual)]
 
 
 def _lies_far_below(sentinel: float, others: np.ndarray) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,11 @@ _TIME_NAME = re.compile(
     r"(?:[ _](?:utc|elapsed|(?P<unit>[numµ]?s|sec|seconds|min)))?"
 )
 _EPOCH_UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+class DateFormat(NamedTuple):
+    form: str  # "native", "spreadsheet", a unit since 1970, "ISO8601" or a strptime format
+    zoned: bool = False
 
 
 def time_columns(table: pd.DataFrame, options: ReadOptions, source: str) -> list[str]:
@@ -77,12 +83,15 @@ def _formats(text: str) -> list[str]:
 
 
 def read_clock(
-    table: pd.DataFrame, columns: list[str], options: ReadOptions, source: str
+    table: pd.DataFrame, columns: list[str], options: ReadOptions, source: str, live: bool = False
 ) -> tuple[Clock, np.ndarray | slice, np.ndarray | None, float | None]:
-    """A table's clock, its rows in time order, their seconds (None for evenly spaced), and the rate."""
+    """A table's clock, its rows in time order, their seconds (None for evenly spaced), and the rate.
+
+    `live` rows are the first of a stream, which counts and reports its own disorder.
+    """
     if not columns:
         return Clock(), slice(None), None, options.rate or options.assumed_rate
-    name, column = columns[0], _joined(table, columns)
+    name, column = columns[0], time_column(table, columns)
     if (blank := column.isna()).any():
         raise InputError(f"{source}: {blank.sum():,} rows have no {name}, the first being row {blank.idxmax() + 1:,}")
     stamps = _timestamps(column, name, options, source)
@@ -97,7 +106,7 @@ def read_clock(
     if known_rate and len(raw) > 1 and (np.diff(raw) >= 0).all() and np.mean(np.diff(raw) == 0) > 0.1:
         note(f"{source}: {name} is coarser than the samples, which are taken at {describe_rate(known_rate)}")
         return Clock(name, None if stamps is None else stamps[0]), slice(None), None, known_rate
-    rows = ordered_rows(raw, source)
+    rows = np.unique(raw, return_index=True)[1] if live else ordered_rows(raw, source)
     if stamps is not None:
         clock, seconds = from_timestamps(stamps[rows], name)
     else:
@@ -109,8 +118,10 @@ def read_clock(
     return clock, rows, seconds, rate or known_rate
 
 
-def _joined(table: pd.DataFrame, columns: list[str]) -> pd.Series:
+def time_column(table: pd.DataFrame, columns: list[str]) -> pd.Series:
     """The time column, or a date column and a time-of-day column as one."""
+    if len(columns) == 1:
+        return table[columns[0]]
     pair = sorted(columns[:2], key=lambda name: _is_time_of_day(str(table[name].iloc[0]).strip()))
     first, last = (str(table[name].iloc[0]).strip() for name in (pair[0], pair[-1]))
     if _is_time_of_day(last) and ":" not in first and _formats(first):
@@ -119,24 +130,59 @@ def _joined(table: pd.DataFrame, columns: list[str]) -> pd.Series:
 
 
 def _timestamps(column: pd.Series, name: str, options: ReadOptions, source: str) -> pd.DatetimeIndex | None:
+    dates = date_format(column, name, options, source)
+    if dates is None:
+        return None
+    try:
+        stamps = parse_dates(column, dates)
+    except ValueError as error:
+        raise InputError(f"{source}: {name} cannot be read as dates: {error}") from error
+    if stamps.hasnans:
+        raise _not_a_date(column, int(stamps.isna().argmax()), name, source)
+    return stamps.tz_convert(pd.Timestamp(column.iloc[-1].strip()).tz) if dates.zoned else stamps
+
+
+def _not_a_date(column: pd.Series, row: int, name: str, source: str) -> InputError:
+    return InputError(
+        f"{source}: {name} holds {str(column.iloc[row]).strip()!r} in row {column.index[row] + 1:,}, which is not a "
+        "date like the others; write them all as 2024-01-31 12:00:00"
+    )
+
+
+def date_format(column: pd.Series, name: str, options: ReadOptions, source: str, live: bool = False) -> DateFormat | None:
+    """How a column spells its dates; None if it holds plain numbers, durations or times of day."""
+    if column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype):
+        return DateFormat("native")
+    if column.dtype.kind in "iuf":
+        if "date" in name.casefold() and column.between(19000101, 21001231).all() and (column % 1 == 0).all():
+            return DateFormat("%Y%m%d")
+        if _are_spreadsheet_dates(column, name, options, source):
+            return DateFormat("spreadsheet")
+        # Any unit puts the years 1995 to 2065 in a range of its own.
+        typical = column.head(3).median()
+        return next((DateFormat(unit) for unit, scale in _EPOCH_UNITS.items() if 8e8 < typical / scale < 3e9), None)
+    if column.dtype.kind == "m" or _is_time_of_day(str(column.iloc[0]).strip()):
+        return None
+    return _text_format(column, name, options, source, live)
+
+
+def parse_dates(column: pd.Series, dates: DateFormat) -> pd.DatetimeIndex:
+    """NaT for whatever does not fit the format."""
     if isinstance(column.dtype, pd.PeriodDtype):
         return pd.DatetimeIndex(column.dt.to_timestamp())
     if column.dtype.kind == "M":
         return pd.DatetimeIndex(column)
-    if column.dtype.kind in "iuf":
-        if "date" in name.casefold() and column.between(19000101, 21001231).all() and (column % 1 == 0).all():
-            return _parse_dates(column.astype(np.int64).astype("str"), name, options, source)
-        if _are_spreadsheet_dates(column, name, options, source):
-            return pd.DatetimeIndex(pd.to_datetime(column, unit="D", origin="1899-12-30")).round("s")
-        # Any unit puts the years 1995 to 2065 in a range of its own.
-        unit = next((unit for unit, scale in _EPOCH_UNITS.items() if 8e8 < column.min() / scale < 3e9), None)
-        if unit is None:
-            return None
-        stamps = pd.DatetimeIndex(pd.to_datetime(column, unit=unit))
-        return stamps.round("us") if column.dtype.kind == "f" else stamps
-    if column.dtype.kind == "m" or _is_time_of_day(str(column.iloc[0]).strip()):
-        return None
-    return _parse_dates(column.astype("str").str.strip(), name, options, source)
+    if dates.form == "spreadsheet":
+        days = pd.to_numeric(column, errors="coerce")
+        return pd.DatetimeIndex(pd.to_datetime(days, unit="D", origin="1899-12-30", errors="coerce")).round("s")
+    if dates.form in _EPOCH_UNITS:
+        ticks = pd.to_numeric(column, errors="coerce")
+        stamps = pd.DatetimeIndex(pd.to_datetime(ticks, unit=dates.form, errors="coerce"))
+        return stamps.round("us").as_unit("us") if ticks.dtype.kind == "f" else stamps
+    text = column.astype("str").str.strip()
+    text = text.str.removesuffix(".0") if column.dtype.kind == "f" else text
+    form = "ISO8601" if dates.form == "native" else dates.form
+    return pd.DatetimeIndex(pd.to_datetime(text, format=form, errors="coerce", utc=dates.zoned))
 
 
 def _are_spreadsheet_dates(column: pd.Series, name: str, options: ReadOptions, source: str) -> bool:
@@ -154,43 +200,47 @@ def _are_spreadsheet_dates(column: pd.Series, name: str, options: ReadOptions, s
     return False
 
 
-def _parse_dates(text: pd.Series, name: str, options: ReadOptions, source: str) -> pd.DatetimeIndex:
-    zoned = bool(re.search(r":\d\d(\.\d+)? ?(Z|[-+]\d\d(:?\d\d)?)$", text.iloc[0]))
-    formats = _formats(text.iloc[0])
-    if len(formats) == 2 and (options.dayfirst is not None or re.match(r"\d+\.\d+\.", text.iloc[0])):
-        formats = [formats[options.dayfirst is not False]]  # dotted dates have the day first wherever they are used
-    try:
-        readings = [pd.DatetimeIndex(pd.to_datetime(text, format=form, errors="coerce", utc=zoned)) for form in formats]
-    except ValueError as error:
-        raise InputError(f"{source}: {name} cannot be read as dates: {error}") from error
-    whole = [reading for reading in readings if not reading.hasnans]
-    if not whole:
-        row = max((int(reading.isna().argmax()) for reading in readings), default=0)
+def _text_format(column: pd.Series, name: str, options: ReadOptions, source: str, live: bool) -> DateFormat:
+    first = str(column.iloc[0]).strip()
+    zoned = bool(re.search(r":\d\d(\.\d+)? ?(Z|[-+]\d\d(:?\d\d)?)$", first))
+    formats = [DateFormat(form, zoned) for form in _formats(first)]
+    if not formats:
+        raise _not_a_date(column, 0, name, source)
+    if len(formats) == 1:
+        return formats[0]
+    if options.dayfirst is not None or re.match(r"\d+\.\d+\.", first):
+        return formats[options.dayfirst is not False]  # dotted dates have the day first wherever they are used
+    readings = [parse_dates(column, dates).dropna() for dates in formats]
+    if len(readings[0]) != len(readings[1]):
+        return formats[len(readings[1]) > len(readings[0])]
+    if readings[0].equals(readings[1]) and not live:  # a stream goes on to dates where the order matters
+        return formats[0]
+    # Reading days as months tears even rows apart, unless each row is a day or a month after the last.
+    spans = [reading.max() - reading.min() for reading in readings]
+    even = [len(set(np.diff(reading.unique().sort_values().asi8))) == 1 for reading in readings]
+    if sum(even) != 1 or spans[even.index(True)] / len(column) >= pd.Timedelta(hours=12):
         raise InputError(
-            f"{source}: {name} holds {text.iloc[row]!r} in row {text.index[row] + 1:,}, which is not a date like the "
-            "others; write them all as 2024-01-31 12:00:00"
+            f"{source}: {column.iloc[-1]!r} in {name} may have the day or the month first; give dayfirst "
+            "(--dayfirst or --monthfirst)"
         )
-    if len(whole) == 2 and not whole[0].equals(whole[1]):
-        # Reading days as months tears even rows apart, unless each row is a day or a month after the last.
-        spans = [reading.max() - reading.min() for reading in whole]
-        even = [np.ptp(np.diff(reading.unique().sort_values().asi8)) == 0 for reading in whole]
-        if sum(even) != 1 or spans[even.index(True)] / len(text) >= pd.Timedelta(hours=12):
-            raise InputError(
-                f"{source}: {text.iloc[-1]!r} in {name} may have the day or the month first; give dayfirst "
-                "(--dayfirst or --monthfirst)"
-            )
-        whole = [whole[even.index(True)]]
-    return whole[0].tz_convert(pd.Timestamp(text.iloc[-1]).tz) if zoned else whole[0]
+    return formats[even.index(True)]
 
 
-def _elapsed(column: pd.Series, name: str, source: str) -> np.ndarray:
-    """Seconds from durations or times of day, counting on past midnight."""
+def elapsed_seconds(column: pd.Series) -> np.ndarray:
+    """Seconds from durations or times of day in 24 hours; NaN for anything else."""
     if column.dtype.kind == "m":
         return column.dt.total_seconds().to_numpy()
     text = column.astype("str").str.strip().str.replace(",", ".").str.replace(r"^(\d+:\d\d)$", r"\1:00", regex=True)
-    seconds = pd.to_timedelta(text, errors="coerce").dt.total_seconds().to_numpy()
-    if np.isnan(seconds).any() or text.str.contains("(?i)m").any():
+    return pd.to_timedelta(text.mask(text.str.contains("(?i)m")), errors="coerce").dt.total_seconds().to_numpy()
+
+
+def _elapsed(column: pd.Series, name: str, source: str) -> np.ndarray:
+    """Counting on past midnight."""
+    seconds = elapsed_seconds(column)
+    if np.isnan(seconds).any():
         raise InputError(f"{source}: {name} must hold times of day in 24 hours, such as 13:05:00")
+    if column.dtype.kind == "m":
+        return seconds
     return seconds + 86_400 * np.concatenate([[0], (np.diff(seconds) < -43_200).cumsum()])
 
 

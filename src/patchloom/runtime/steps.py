@@ -1,0 +1,142 @@
+"""From evenly spaced samples to a table with a row for each step. Batch calls and live streams both come here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pandas.api.internals import create_dataframe_from_blocks
+
+from patchloom.data.clock import Clock
+from patchloom.data.grid import Timeline
+from patchloom.nn.cache import Cache
+from patchloom.store.state import State, nested, part
+
+Columns = dict[str, Any]  # NumPy or pandas arrays of one length
+
+
+class Memory:
+    """What a causal model carries from step to step."""
+
+    def __init__(self) -> None:
+        self.cache = Cache()
+        self.arrays: State = {}
+
+
+@dataclass(frozen=True)
+class Steps:
+    """How a model answers along a signal.
+
+    `answer` takes the (streams, channels, span + (n - 1) · hop) samples of n steps, and gives its columns with the
+    rows of each stream together.
+    """
+
+    answer: Callable[[np.ndarray, Memory], Columns]
+    span: int  # the samples that a step reads
+    hop: int
+    covers: int  # the samples from a row's start to its end
+    longest_gap: int  # no step can see across this many missing samples
+    most: int  # steps of one stream to answer at once
+    device: torch.device
+    causal: bool = False
+    ahead: int = 0  # of a forecaster: the rows of one step
+
+
+class Stepper:
+    def __init__(self, steps: Steps, streams: int | None = None) -> None:
+        self.steps, self.streams = steps, streams
+        self.memory = Memory()
+        self.seen, self.next_end = 0, steps.span  # in samples since the start
+        self.recent: np.ndarray | None = None  # the samples that coming steps need
+        self.times: np.ndarray | None = None
+        self._blank: dict[tuple[Any, ...], pd.DataFrame] = {}
+
+    def add(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> pd.DataFrame:
+        """The rows that (streams, channels, time) samples complete."""
+        steps, count = self.steps, values.shape[-1]
+        if not count:
+            return self._no_rows(values, clock, rate)
+        if self.recent is not None and self.recent.shape[-1]:
+            values = np.concatenate([self.recent, values], -1)
+            times = None if times is None or self.times is None else np.concatenate([self.times, times])
+        seen = self.seen + count
+        first = seen - values.shape[-1]
+        ends = np.arange(self.next_end - first, seen - first + 1, steps.hop)
+        if len(ends):
+            size = max(1, steps.most // len(values))
+            pieces = [ends[index : index + size] for index in range(0, len(ends), size)]
+            answers = [steps.answer(values[..., own[0] - steps.span : own[-1]], self.memory) for own in pieces]
+            rows = self._table(answers, pieces, values, Timeline(clock, rate, times, first))
+        else:
+            rows = self._no_rows(values, clock, rate)
+        self.seen, self.next_end = seen, self.next_end + len(ends) * steps.hop
+        needed = slice(max(0, self.next_end - max(steps.span, steps.covers) - first), None)
+        self.recent, self.times = values[..., needed].copy(), None if times is None else times[needed].copy()
+        return rows
+
+    def finish(self, clock: Clock, rate: float | None) -> pd.DataFrame | None:
+        """A signal shorter than one window gets one answer, padded before its start."""
+        steps = self.steps
+        if steps.causal or self.recent is None or self.next_end > steps.span:
+            return None
+        self.next_end += steps.hop
+        padded = np.pad(self.recent, ((0, 0), (0, 0), (steps.span - self.seen, 0)), constant_values=np.nan)
+        answers = [steps.answer(padded, self.memory)]
+        return self._table(answers, [np.array([self.seen])], self.recent, Timeline(clock, rate, self.times))
+
+    def _table(self, answers: list[Columns], ends: list[np.ndarray], values: np.ndarray, timeline: Timeline) -> pd.DataFrame:
+        tables, streams = [], len(values)
+        for columns, end in zip(answers, ends, strict=True):
+            count, end = len(end), np.tile(end, streams) if streams > 1 else end
+            if ahead := self.steps.ahead:
+                last, later = np.repeat(end - 1, ahead), np.tile(np.arange(1, ahead + 1), len(end))
+                when = {"origin": timeline.stamps(last), timeline.clock.name or "time": timeline.stamps(last, later)}
+            else:
+                when = timeline.bounds(values[0], np.maximum(end - self.steps.covers, 0), end)
+            which = {} if self.streams is None else {"stream": np.repeat(np.arange(streams), count * (ahead or 1))}
+            tables.append(_frame([*which.items(), *when.items(), *columns.items()]))
+        if len(tables) == 1:
+            return tables[0]
+        table = pd.concat(tables, ignore_index=True)
+        return table if self.streams is None else table.sort_values("stream", kind="stable", ignore_index=True)
+
+    def _no_rows(self, values: np.ndarray, clock: Clock, rate: float | None) -> pd.DataFrame:
+        """With the columns and types of real rows, so that results can be joined or tested as they come."""
+        key = clock.name, clock.origin, rate is None
+        if key not in self._blank:
+            zeros, end = np.zeros((*values.shape[:2], self.steps.span)), [np.array([self.steps.span])]
+            table = self._table([self.steps.answer(zeros, Memory())], end, zeros, Timeline(clock, rate))
+            self._blank = {key: table.iloc[:0]}
+        return self._blank[key].copy(deep=False)
+
+    def state(self) -> State:
+        cache = self.memory.cache
+        state = {"place": np.array([self.seen, self.next_end, cache.steps]), "recent": self.recent, "times": self.times}
+        tensors = {name: tensor.cpu().numpy().copy() for name, tensor in cache.remembered().items()}
+        held = {name: array for name, array in state.items() if array is not None}
+        return held | nested("cache", tensors) | nested("memory", self.memory.arrays)
+
+    def restore(self, state: State) -> None:
+        self.seen, self.next_end, tokens = state["place"].tolist()
+        self.recent, self.times = state.get("recent"), state.get("times")
+        tensors = {name: torch.tensor(array, device=self.steps.device) for name, array in part("cache", state).items()}
+        self.memory.cache, self.memory.arrays = Cache(tokens, tensors), part("memory", state)
+
+
+def _frame(columns: list[tuple[str, Any]]) -> pd.DataFrame:
+    """`pd.DataFrame` spends as long on inspecting its columns as a live step does on the network."""
+    names, arrays = zip(*columns, strict=True)
+    header, places = _header(names)
+    blocks = [
+        (array.reshape(1, -1) if isinstance(array, np.ndarray | pd.arrays.DatetimeArray) else array, place)
+        for array, place in zip(arrays, places, strict=True)
+    ]
+    return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(arrays[0])), header.view())
+
+
+@cache
+def _header(names: tuple[str, ...]) -> tuple[pd.Index, list[np.ndarray]]:
+    return pd.Index(names), [np.array([place]) for place in range(len(names))]
