@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from patchloom.data.recording import Recording
     from patchloom.patches import kernel_to_projection, patch_embed, patchify, projection_to_kernel
     from patchloom.tasks.classifier import Classifier
+    from patchloom.tasks.detector import AnomalyDetector
     from patchloom.tasks.evaluation import evaluate
     from patchloom.tasks.forecaster import Forecaster
     from patchloom.tasks.loading import load
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AnomalyDetector",
     "Classifier",
     "Dataset",
     "Forecaster",
@@ -42,6 +44,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AnomalyDetector": "tasks.detector",
     "Classifier": "tasks.classifier",
     "Dataset": "data.dataset",
     "Forecaster": "tasks.forecaster",

@@ -27,6 +27,13 @@ class Windows:
         samples = np.ascontiguousarray(cases.transpose(0, 2, 1)).reshape(-1, channels)
         return cls(samples, length, start, start, start + length, np.arange(count))
 
+    @classmethod
+    def along(cls, signals: np.ndarray, length: int, count: int) -> "Windows":
+        """`count` evenly spaced windows from the start to the end of each of the (signals, channels, time)."""
+        whole = cls.of_cases(signals)[np.arange(len(signals)).repeat(count)]
+        hop = (whole.length - length) // max(1, count - 1)
+        return replace(whole, length=length, start=whole.start + np.tile(np.arange(count) * hop, len(signals)))
+
     def __len__(self) -> int:
         return len(self.start)
 
@@ -52,6 +59,14 @@ class Windows:
         np.add.at(edges, np.minimum(self.start + self.length, self.high), -1)
         inside = edges.cumsum(dtype=np.int32)[:-1] > 0
         return self.samples if inside.all() else self.samples[inside]
+
+    def warming_up(self) -> np.ndarray:
+        """Whether the older half of each window is empty, as after a long gap."""
+        return self.share_present(0, -(-self.length // 2)) == 0
+
+    def with_lead(self, lead: int) -> "Windows":
+        """The same windows, each with the samples before it that it may see."""
+        return replace(self, length=self.length + lead, start=self.start - lead)
 
     def share_present(self, first: int = 0, last: int | None = None) -> np.ndarray:
         """For each window, the share of its instants from `first` to `last` at which some channel has a value."""

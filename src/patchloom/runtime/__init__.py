@@ -1,1 +1,1 @@
-"""Running models fast. Takes modules and callables, never estimators."""
+"""Running models: live streams and compiled graphs. It takes callables, never estimators."""

@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ _CHECKED_SAMPLES = 64  # the first so many are compared with the training data
 class LiveStream:
     """Takes chunks of any size, and gives the rows that the batch call gives. Make one with `model.stream()`."""
 
-    def __init__(self, feed: Feed, stepper: Stepper, identity: Callable[[], np.ndarray]) -> None:
+    def __init__(self, feed: Feed, stepper: Stepper, identity: np.ndarray) -> None:
         self._feed, self._stepper, self._identity = feed, stepper, identity
 
     @property
@@ -47,10 +46,10 @@ class LiveStream:
         write_state(path, self.state())
 
     def state(self) -> State:
-        return {"model": self._identity()} | nested("feed", self._feed.state()) | nested("steps", self._stepper.state())
+        return {"model": self._identity} | nested("feed", self._feed.state()) | nested("steps", self._stepper.state())
 
     def restore(self, state: State, source: object) -> None:
-        if not np.array_equal(state.get("model", ()), self._identity()):
+        if not np.array_equal(state.get("model", ()), self._identity):
             raise InputError(f"{source} is the state of another model, or of other stream options; remove it to start anew")
         self._feed.restore(part("feed", state))
         self._stepper.restore(part("steps", state))

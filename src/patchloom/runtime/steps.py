@@ -11,7 +11,7 @@ import torch
 from pandas.api.internals import create_dataframe_from_blocks
 
 from patchloom.data.clock import Clock
-from patchloom.data.grid import Timeline
+from patchloom.data.grid import Signal, Timeline
 from patchloom.nn.cache import Cache
 from patchloom.store.state import State, nested, part
 
@@ -25,16 +25,25 @@ class Memory:
         self.cache = Cache()
         self.arrays: State = {}
 
+    def with_past(self, name: str, new: np.ndarray, keep: int, axis: int = -1) -> np.ndarray:
+        """`new` after the `keep` steps before it, which are zeros at the start."""
+        axis %= new.ndim
+        if name not in self.arrays:
+            self.arrays[name] = np.zeros((*new.shape[:axis], keep, *new.shape[axis + 1 :]), new.dtype)
+        both = np.concatenate([self.arrays[name], new], axis)
+        self.arrays[name] = both[(slice(None),) * axis + (slice(new.shape[axis], None),)]
+        return both
+
 
 @dataclass(frozen=True)
 class Steps:
     """How a model answers along a signal.
 
-    `answer` takes the (streams, channels, span + (n - 1) · hop) samples of n steps, and gives its columns with the
+    `answer` takes the (streams, channels, span + (n - 1) · hop) samples of n steps, and n. It gives its columns with the
     rows of each stream together.
     """
 
-    answer: Callable[[np.ndarray, Memory], Columns]
+    answer: Callable[[np.ndarray, int, Memory], Columns]
     span: int  # the samples that a step reads
     hop: int
     covers: int  # the samples from a row's start to its end
@@ -54,6 +63,9 @@ class Stepper:
         self.times: np.ndarray | None = None
         self._blank: dict[tuple[Any, ...], pd.DataFrame] = {}
 
+    def whole(self, signal: Signal) -> pd.DataFrame:
+        return self.add(signal.values[None], signal.times, signal.recording.clock, signal.rate)
+
     def add(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> pd.DataFrame:
         """The rows that (streams, channels, time) samples complete."""
         steps, count = self.steps, values.shape[-1]
@@ -68,7 +80,7 @@ class Stepper:
         if len(ends):
             size = max(1, steps.most // len(values))
             pieces = [ends[index : index + size] for index in range(0, len(ends), size)]
-            answers = [steps.answer(values[..., own[0] - steps.span : own[-1]], self.memory) for own in pieces]
+            answers = [steps.answer(values[..., own[0] - steps.span : own[-1]], len(own), self.memory) for own in pieces]
             rows = self._table(answers, pieces, values, Timeline(clock, rate, times, first))
         else:
             rows = self._no_rows(values, clock, rate)
@@ -84,7 +96,7 @@ class Stepper:
             return None
         self.next_end += steps.hop
         padded = np.pad(self.recent, ((0, 0), (0, 0), (steps.span - self.seen, 0)), constant_values=np.nan)
-        answers = [steps.answer(padded, self.memory)]
+        answers = [steps.answer(padded, 1, self.memory)]
         return self._table(answers, [np.array([self.seen])], self.recent, Timeline(clock, rate, self.times))
 
     def _table(self, answers: list[Columns], ends: list[np.ndarray], values: np.ndarray, timeline: Timeline) -> pd.DataFrame:
@@ -108,7 +120,7 @@ class Stepper:
         key = clock.name, clock.origin, rate is None
         if key not in self._blank:
             zeros, end = np.zeros((*values.shape[:2], self.steps.span)), [np.array([self.steps.span])]
-            table = self._table([self.steps.answer(zeros, Memory())], end, zeros, Timeline(clock, rate))
+            table = self._table([self.steps.answer(zeros, 1, Memory())], end, zeros, Timeline(clock, rate))
             self._blank = {key: table.iloc[:0]}
         return self._blank[key].copy(deep=False)
 

@@ -58,7 +58,7 @@ def save_model(
     weights = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
     name = _weights_name(hashlib.sha256(weights))
     header = {"format": FORMAT, "patchloom": patchloom.__version__, "kind": kind, "weights": name}
-    files = {name: weights, CONFIG: json.dumps({**header, **config}, indent=1, default=_plain).encode()}
+    files = {name: weights, CONFIG: json.dumps({**header, **config}, indent=1, default=to_plain).encode()}
 
     if not folder.exists():
         with publishing(folder) as draft:
@@ -96,5 +96,5 @@ def _is_ours(file: Path) -> bool:
     return file.name.startswith(PARTIAL) or bool(_WEIGHTS.fullmatch(file.name))
 
 
-def _plain(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

@@ -1,5 +1,6 @@
 """What every sensor model shares: its life cycle, its input schema and its folder."""
 
+import json
 import os
 import time
 import zlib
@@ -15,7 +16,9 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from torch import Tensor, nn
 
+from patchloom.data.feed import Feed
 from patchloom.data.lengths import Length, describe_length, to_samples
+from patchloom.data.readers.options import ReadOptions
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus, Windows
@@ -23,7 +26,10 @@ from patchloom.errors import InputError, check_choice, check_positive
 from patchloom.feedback import few_notes, note
 from patchloom.nn.weights import build_with
 from patchloom.patches import patch_grid
-from patchloom.store.folder import SavedModel, save_model
+from patchloom.runtime.live import LiveStream
+from patchloom.runtime.steps import Stepper, Steps
+from patchloom.store.folder import SavedModel, save_model, to_plain
+from patchloom.store.state import as_array, digest, read_state
 from patchloom.store.tensors import read_arrays, reading
 from patchloom.training.devices import few_threads, resolve_device, seeded
 from patchloom.training.loop import Run
@@ -95,12 +101,40 @@ class SensorModel(BaseEstimator):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model as JSON and safetensors. A model already there is replaced atomically."""
         self.check_fitted()
-        state = {name: getattr(self, name) for name in ("architecture_", "stopped_", "seen_", *self._state)}
         params = self.get_params()
         if not isinstance(params["random_state"], int | np.integer):
             params["random_state"] = None
+        config, arrays = self._learned()
+        save_model(folder, self.kind, {"params": params, **config}, arrays)
+
+    def _learned(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        state = {name: getattr(self, name) for name in ("architecture_", "stopped_", "seen_", *self._state)}
         arrays = {name: tensor.cpu().numpy() for name, tensor in self.network_.state_dict().items()}
-        save_model(folder, self.kind, {"params": params, "schema": asdict(self.schema_), "state": state}, arrays)
+        return {"schema": asdict(self.schema_), "state": state}, arrays
+
+    def _stepping(self) -> Steps:
+        """How the model answers along a signal."""
+        raise NotImplementedError
+
+    def stream(self, count: int | None = None, *, state: str | os.PathLike[str] | None = None, **options: Any) -> LiveStream:
+        """Start a live stream, or go on from the file `state`. Options are those of `read`.
+
+        With `count`, that many streams run in step as one batch, and a chunk is (streams, channels, time).
+        """
+        self.check_fitted()
+        return self._live(self._stepping(), count, state, **options)
+
+    def _live(self, steps: Steps, count: int | None, state: Any, from_text: bool = False, **options: Any) -> LiveStream:
+        if count is not None and (not isinstance(count, int | np.integer) or count < 1):
+            raise InputError(f"count must be a whole number of streams, not {count!r}")
+        reading = ReadOptions(**self.reading() | options)
+        config, arrays = self._learned()
+        settings = json.dumps([config, asdict(reading), count, steps.hop], default=to_plain)
+        feed = Feed(self.schema_, reading, steps.longest_gap, count, from_text)
+        live = LiveStream(feed, Stepper(steps, count), digest(arrays | {"settings": as_array(settings.encode())}))
+        if state is not None:
+            live.restore(read_state(state), state)
+        return live
 
     @classmethod
     def restore(cls, saved: SavedModel, device: str) -> Self:
@@ -180,6 +214,14 @@ class SensorModel(BaseEstimator):
             "tokenizer": tokenizer if self.tokenizer == "auto" else self.tokenizer,
             "mix_channels": bool(self.mix_channels),
         }
+
+    def _band(self, automatic: int, room: int, rpm: float | None) -> int:
+        """A causal model's `history` in tokens. Training cannot teach a distance longer than the `room` in its data."""
+        band = -(-self._length("history", automatic * self.stride_, self.rate_, rpm) // self.stride_)
+        if band > max(room, automatic):
+            band = max(room, automatic)
+            note(f"history is cut to {describe_length(band * self.stride_, self.rate_)}: the training data shows no more")
+        return band
 
     def _tokens(self, length: int) -> int:
         return patch_grid(length, self.patch_, self.stride_, "left")[0]

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.dataset import Dataset, label_key, one_per_case
+from patchloom.data.dataset import Dataset, label_key, label_runs, one_per_case
 from patchloom.data.readers.datasets import as_dataset, read_dataset, read_labelled_images
-from patchloom.data.readers.options import ReadOptions
+from patchloom.data.readers.options import ReadOptions, as_list
 from patchloom.data.readers.paths import are_paths
 from patchloom.data.readers.recordings import as_recordings
 from patchloom.data.recording import Recording
 from patchloom.errors import InputError, listed
+from patchloom.tasks.alarms import evaluate_detector
 from patchloom.tasks.scores import Evaluation, score_answers, score_forecasts
 
 if TYPE_CHECKING:
@@ -24,7 +25,8 @@ def evaluate(model: Any, data: Any, y: Any = None, groups: Any = None, **options
     """Score a model beside a simple baseline.
 
     `data` is what `fit` takes. Files are read as the training files were, unless `options` say otherwise. For an
-    image model it is a folder per class, a manifest, or images with `y`.
+    image model it is a folder per class, a manifest, or images with `y`. For a detector, `y` or a label column marks
+    the faults, and `normal` names the labels that are none.
     """
     if model.kind == "image":
         return _evaluate_images(model, data, y, options.get("label"))
@@ -34,10 +36,33 @@ def evaluate(model: Any, data: Any, y: Any = None, groups: Any = None, **options
         if named := {"label", "group"} & set(options):
             raise InputError(f"a forecaster is scored on the series alone, with no {listed(named)}")
         return evaluate_forecaster(model, as_recordings(data, ReadOptions(**options)))
+    if model.kind == "detector":
+        normal = as_list(options.pop("normal", None)) or None
+        return evaluate_detector(model, _with_faults(data, y, groups, options), normal)
+    if "normal" in options:
+        raise InputError(f"normal is for a detector, but this is a {model.kind}")
     if y is None and (are_paths(data) or isinstance(data, pd.DataFrame)):
         data = read_dataset(data, **model.label_options_ | options)
     answers, notes = answers_and_notes(model, as_dataset(data, y, groups))
     return score_windows(model, answers, notes)
+
+
+def _with_faults(data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Dataset:
+    """`y` has a label for each sample of one recording or of each of several, or one for each recording."""
+    if isinstance(data, Dataset):
+        return as_dataset(data, y, groups)
+    if y is None and (are_paths(data) or isinstance(data, pd.DataFrame)):
+        return read_dataset(data, **options)
+    if isinstance(data, pd.DataFrame):  # the labels must be sorted with the rows
+        columns = {"label": one_per_case("y", y, len(data))}
+        return read_dataset(data.assign(**columns), **options | {"label": "label"})
+    recordings = as_recordings(data, ReadOptions(**options))
+    if y is None or (len(y) == len(recordings) and np.ndim(next(iter(y))) == 0):
+        return Dataset(recordings, y, groups)
+    labels = [y] if np.ndim(next(iter(y), 0)) == 0 else list(y)
+    if [len(own) for own in labels] != (lengths := [len(recording) for recording in recordings]):
+        raise InputError(f"y needs a label for each of the {listed(lengths)} samples, but has {listed(map(len, labels))}")
+    return Dataset(recordings, [label_runs(pd.Series(own)) for own in labels], groups)
 
 
 def answers_and_notes(model: Any, data: Dataset, own_split: bool = False) -> tuple[pd.DataFrame, list[str]]:

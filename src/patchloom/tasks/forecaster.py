@@ -1,6 +1,8 @@
 """The next samples of every channel."""
 
+import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +19,8 @@ from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError, check_memory
 from patchloom.feedback import note
 from patchloom.nn.patchtst import BlendedForecast, PatchTST
+from patchloom.runtime.live import LiveStream
+from patchloom.runtime.steps import Columns, Memory, Steps
 from patchloom.tasks.base import SensorModel, fingerprint
 from patchloom.training.devices import resolve_device
 from patchloom.training.forecasting import BATCH_SERIES, ForecastTrainer, best_season, seasonal_naive
@@ -202,6 +206,25 @@ class Forecaster(SensorModel):
                 self.schema_.check_scale(windows.samples)
             forecasts.append(self._apply(self.network_, windows, self.network_))
         return np.concatenate(forecasts)
+
+    def stream(
+        self, count: int | None = None, *, state: str | os.PathLike[str] | None = None, hop: Length = 1, **options: Any
+    ) -> LiveStream:
+        """A forecast every `hop`, once a context has come: `horizon_` rows, with the last sample seen as `origin`."""
+        self.check_fitted()
+        steps = replace(self._stepping(), hop=to_samples("hop", hop, self.rate_, self.rpm))
+        return self._live(steps, count, state, **options)
+
+    def _stepping(self) -> Steps:
+        context, horizon, channels = self.context_, self.horizon_, self.channels_
+
+        def answer(samples: np.ndarray, steps: int, memory: Memory) -> Columns:
+            windows = Windows.along(samples, context, steps)
+            forecasts = self._apply(self.network_, windows, self.network_).transpose(1, 0, 2).reshape(len(channels), -1)
+            return {**dict(zip(channels, forecasts, strict=True)), "warming_up": windows.warming_up().repeat(horizon)}
+
+        most = max(1, 2**20 // (horizon * len(channels)))
+        return Steps(answer, context, 1, context, context, most, resolve_device(self.device), ahead=horizon)
 
     def past_forecasts(
         self, recordings: list[Recording], starts: list[int] | None = None

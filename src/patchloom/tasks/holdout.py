@@ -14,11 +14,12 @@ from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.splits import Split, folds, hold_out, hold_out_groups
 from patchloom.errors import InputError, check_positive, listed
+from patchloom.tasks.alarms import evaluate_detector, faulty, normal_starts
 from patchloom.tasks.evaluation import answers_and_notes, evaluate_forecaster, score_windows
 from patchloom.tasks.scores import Evaluation
 
 _TEST_PARTS = 4  # a quarter of the labelled data is held out
-_FORECAST_TEST_SHARE = 0.2
+_TEST_SHARE = 0.2  # of a series, at its end
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class Fitter:
         horizon, rate = self.template.resolve_horizon(recordings)
         rows = [round(horizon * (each.rate / rate if rate and each.rate else 1)) for each in recordings]
         starts = [
-            len(each) - max(round(len(each) * _FORECAST_TEST_SHARE), least)
+            len(each) - max(round(len(each) * _TEST_SHARE), least)
             for each, least in zip(recordings, rows, strict=True)
         ]
         if max(start - 2 * least for start, least in zip(starts, rows, strict=True)) < 5:
@@ -135,6 +136,26 @@ class Fitter:
         if self.protocol.refits:
             self._fit(recordings, 1, **fixed)
         return replace(result, split=f"the last {describe_length(held, rate)}, held out by time")
+
+    def detections(self, data: Dataset, normal: Sequence[str] | None) -> Evaluation:
+        """Train on the normal running that each recording starts with, and score on all that follows."""
+        data, lengths = data.with_rate(self.template.rate), normal_starts(data, normal)
+
+        def heads(ends: list[int]) -> list[Recording]:
+            return [recording.head(end) for recording, end in zip(data.recordings, ends, strict=True) if end]
+
+        settings = {"rpm": self.template.rpm or data.rpm}
+        if (test := self.protocol.test) is not None:
+            _check_channels(data.recordings, test.recordings)
+            faulty(test, normal)  # refuses labels with no normal one, before the fit
+            result = evaluate_detector(self._fit(heads(lengths), 1, **settings), test, normal)
+            return replace(result, split="the test data given")
+        starts = [round(length * (1 - _TEST_SHARE)) for length in lengths]
+        result = evaluate_detector(self._fit(heads(starts), 1 + self.protocol.refits, **settings), data, normal, starts)
+        if self.protocol.refits:
+            self._fit(heads(lengths), 1, **settings)
+        after = ", and all from the first fault on" if lengths != list(map(len, data.recordings)) else ""
+        return replace(result, split=f"the last fifth of the normal running{after}")
 
 
 def _check_channels(training: list[Recording], test: list[Recording]) -> None:

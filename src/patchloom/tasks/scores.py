@@ -19,7 +19,7 @@ class Evaluation:
     baseline_name: str
     baseline: dict[str, float]
     count: int
-    unit: str  # what was counted: "windows", "cases", "images" or "forecasts"
+    unit: str  # what was counted: "windows", "cases", "images", "forecasts" or "samples"
     per_group: pd.DataFrame | None = None
     per_class: pd.DataFrame | None = None
     per_channel: pd.DataFrame | None = None
@@ -55,10 +55,10 @@ class Evaluation:
         } | {name: json.loads(text) for name, text in tables.items()}
 
     def __str__(self) -> str:
-        summary = pd.DataFrame([self.scores, self.baseline], ["model", self.baseline_name])
+        summary = pd.DataFrame([self.scores, self.baseline], ["model", self.baseline_name]).dropna(axis=1, how="all")
         blocks = [
             (table.reset_index() if table.index.name else table).to_string(
-                index=not table.index.name, float_format="{:.4g}".format, max_rows=40
+                index=not table.index.name, float_format="{:.4g}".format, max_rows=40, na_rep="-"
             )
             for table in (*self._tables().values(), summary)
         ]

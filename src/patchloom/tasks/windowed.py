@@ -1,6 +1,7 @@
 """What the classifier and the regressor share: from cases to windows, and from windows back to cases."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,9 +21,11 @@ from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError, check_memory
 from patchloom.feedback import note
 from patchloom.nn.window_model import WindowTransformer
+from patchloom.runtime.steps import Columns, Memory, Stepper, Steps
+from patchloom.runtime.traits import moving_count
 from patchloom.tasks.base import SensorModel, fingerprint
 from patchloom.training.augment import Augmentation, draw
-from patchloom.training.devices import resolve_device
+from patchloom.training.devices import few_threads, resolve_device
 from patchloom.training.loop import Plan, Run
 
 _MOST_REMEMBERED = 20_000  # training recordings
@@ -47,6 +50,8 @@ class WindowModel(SensorModel):
         stride: Length = "auto",
         tokenizer: str = "auto",
         mix_channels: bool = True,
+        causal: bool = False,
+        history: Length = "auto",
         size: str = "auto",
         steps: int | str = "auto",
         rate: float | None = None,
@@ -62,6 +67,8 @@ class WindowModel(SensorModel):
         self.stride = stride
         self.tokenizer = tokenizer
         self.mix_channels = mix_channels
+        self.causal = causal
+        self.history = history
         self.size = size
         self.steps = steps
         self.rate = rate
@@ -80,9 +87,15 @@ class WindowModel(SensorModel):
     def window_(self) -> int:
         return self.architecture_["window"]
 
+    @property
+    def history_(self) -> int | None:
+        """How far back a token of a causal model attends."""
+        return self.architecture_["band"] * self.stride_ if self.schema_.causal else None
+
     def describe(self) -> str:
         """The resolved lengths, in words."""
-        return f"{self._describe(window=self.window_, hop=self.hop_)}: {self._tokens(self.window_)} tokens"
+        history = {"history": self.history_} if self.history_ else {}
+        return f"{self._describe(window=self.window_, hop=self.hop_, **history)}: {self._tokens(self.window_)} tokens"
 
     def _build(self) -> WindowTransformer:
         return WindowTransformer(**self.architecture_)
@@ -128,7 +141,9 @@ class WindowModel(SensorModel):
         with self._fitting() as (run, random):
             data = as_dataset(X, y, groups).with_rate(self.rate)
             data.check_labelled()
-            self.schema_ = Schema.of(data.recordings)
+            if self.history != "auto" and not self.causal:
+                raise InputError("history is for a causal model: give causal too")
+            self.schema_ = replace(Schema.of(data.recordings), causal=bool(self.causal))
             window, rate = self.resolve_window(data)
             lengths, scale = _sizes(data, rate)
             if window > 4 * (longest := round((lengths * scale).max())):
@@ -136,15 +151,21 @@ class WindowModel(SensorModel):
                     f"the window of {window:,} samples is far longer than the longest recording, {longest:,}"
                 )
             check_memory("a batch of windows", 200.0 * window * len(self.channels_) * 8, "use a shorter window")
-            self.hop_ = self._length("hop", max(1, window // 2), rate, data.rpm)
             self.whole_cases_ = bool(longest <= window)
             patch = max(min(8, max(2, window // 3)), -(-window // 32) * 4)  # about eight tokens
             self.architecture_ = self._layers(("window", window), patch, "small", "conv", data.rpm)
+            self.hop_ = self._length("hop", self.stride_ if self.causal else max(1, window // 2), rate, data.rpm)
+            if self.causal and self.hop_ % self.stride_:
+                raise InputError(f"a causal model's hop must be whole strides of {self.stride_:,}, not {self.hop_:,}")
 
             corpus = self._corpus(data.recordings, window)
             windows, labels = self.labelled_windows(corpus, data.segments)
             if len(windows) < 2:
                 raise InputError(f"the data gives {len(windows)} windows of {window:,} samples; use a shorter window")
+            if self.causal:
+                # With half a window, every window has tokens that see all that they will see in a stream.
+                room = int((windows.high - windows.low).max()) // self.stride_
+                self.architecture_["band"] = self._band(-(-self._tokens(window) // 2), room, data.rpm)
             self.schema_ = self.schema_.measured(windows.covered())
             self.groups_ = sorted(set(map(label_key, data.segments["group"].dropna().unique())))
             self.label_options_ = data.read_options
@@ -167,17 +188,34 @@ class WindowModel(SensorModel):
         self, network: WindowTransformer, augmentation: Augmentation, random: np.random.Generator
     ) -> Callable[[Windows, np.ndarray], Tensor]:
         mean, scale, device = np.array(self.schema_.mean), self.schema_.scale, network.head.weight.device
-        return lambda windows, index: torch.from_numpy(draw(windows, index, mean, scale, augmentation, random)).to(
-            device
-        )
 
-    def _embed_windows(self, windows: Windows, network: WindowTransformer | None = None) -> np.ndarray:
-        network = network or self.network_
+        def drawn(windows: Windows, index: np.ndarray) -> Tensor:
+            # A causal model learns to answer both from a cold start and with a past behind it.
+            windows = windows if not self.causal or random.random() < 0.3 else self._with_past(windows)
+            return torch.from_numpy(draw(windows, index, mean, scale, augmentation, random)).to(device)
+
+        return drawn
+
+    def _with_past(self, windows: Windows) -> Windows:
+        """For a causal model, windows that also show what came before them in their segment."""
+        if not self.history_ or not len(windows):
+            return windows
+        lead = min(self.history_, int((windows.high - windows.low).max()) - self.window_)
+        return windows.with_lead(max(lead, 0) + -(self.window_ + max(lead, 0)) % self.stride_)
+
+    def _scaling(self, network: WindowTransformer) -> Callable[[Tensor], Tensor]:
         mean, scale = (
             torch.tensor(values, dtype=torch.float64, device=network.head.weight.device).unsqueeze(1)
             for values in (self.schema_.mean, self.schema_.scale)
         )
-        return self._apply(lambda x: network.embed((x - mean) / scale), windows, network)
+        return lambda x: (x - mean) / scale
+
+    def _embed_windows(self, windows: Windows, network: WindowTransformer | None = None) -> np.ndarray:
+        network = network or self.network_
+        scaled = self._scaling(network)
+        if self.history_:  # the same length for every batch, so that a case's answer never depends on the others
+            windows = windows.with_lead(self.history_ + -(self.window_ + self.history_) % self.stride_)
+        return self._apply(lambda x: network.embed(scaled(x)), windows, network)
 
     def _outputs(self, embeddings: np.ndarray, network: WindowTransformer | None = None) -> np.ndarray:
         weight, bias = (part.detach().cpu().numpy() for part in (network or self.network_).head.parameters())
@@ -217,6 +255,12 @@ class WindowModel(SensorModel):
 
     def table(self, data: Dataset, per_window: bool, embed: bool = False) -> pd.DataFrame:
         """`path`, `start`, `end` and the answer (or the embedding), for each case or for each of its windows."""
+        if self.history_ and per_window and not embed and not data.listed:
+            steps = self._stepping()
+            signals = self._corpus(data.recordings, steps.longest_gap).signals
+            tables = [Stepper(steps).whole(signal) for signal in signals]
+            paths = [signal.recording.source for signal in signals]
+            return pd.concat(tables, keys=paths, names=["path", None]).reset_index("path").reset_index(drop=True)
         corpus = self._corpus(data.recordings, self.window_)
         windows = corpus.windows(data.segments, self.window_, self.hop_, reach_end=not per_window)
         results = self._embed_windows(windows)
@@ -228,11 +272,35 @@ class WindowModel(SensorModel):
         else:
             results, (start, end) = mean_per_case(results, windows), corpus.spans(data.segments)
             present = np.bincount(windows.case, present) > 0
-        answers = pd.DataFrame({"embedding": list(results.astype(np.float32))} if embed else self._columns(results))
-        if not present.all():  # no data is no answer
-            whole = dict.fromkeys(answers.select_dtypes("integer"), "Int64")  # else a label 3 would become 3.0
-            answers = answers.astype(whole).where(pd.Series(present), axis=0)
-        return pd.concat([corpus.locate(source, start, end), answers], axis=1)
+        columns = _where({"embedding": list(results.astype(np.float32))} if embed else self._columns(results), present)
+        flags = {"warming_up": windows.warming_up()} if per_window and not embed else {}
+        return pd.concat([corpus.locate(source, start, end), pd.DataFrame(columns | flags)], axis=1)
+
+    def _stepping(self) -> Steps:
+        network, window, hop, stride = self.network_, self.window_, self.hop_, self.stride_
+        scaled, device, tokens = self._scaling(network), network.head.weight.device, network.count
+
+        def columns(embeddings: np.ndarray, present: np.ndarray, warming_up: np.ndarray) -> Columns:
+            return _where(self._columns(self._answers(embeddings)), present.ravel()) | {"warming_up": warming_up.ravel()}
+
+        def by_window(samples: np.ndarray, steps: int, memory: Memory) -> Columns:
+            windows = Windows.along(samples, window, steps)
+            return columns(self._embed_windows(windows), windows.share_present() > 0, windows.warming_up())
+
+        def by_token(samples: np.ndarray, steps: int, memory: Memory) -> Columns:
+            ends, half = slice(hop // stride - 1, None, hop // stride), -(-tokens // 2)
+            with torch.inference_mode(), few_threads():
+                x = scaled(torch.from_numpy(np.array(samples, np.float64, order="C")).to(device))
+                embeddings = network.embed_steps(x, memory.cache)[:, ends].flatten(0, 1).cpu().numpy()
+            filled = ~np.isnan(samples).all(1).reshape(len(samples), -1, stride).all(-1)
+            recent = memory.with_past("filled", filled, tokens - 1)
+            older = moving_count(recent, half)[:, : filled.shape[1]]
+            return columns(embeddings, moving_count(recent, tokens)[:, ends] > 0, older[:, ends] == 0)
+
+        most = max(1, 2**18 // (max(hop, self.patch_ * hop // stride) * len(self.channels_)))
+        if not self.history_:
+            return Steps(by_window, window, hop, window, window, most, device)
+        return Steps(by_token, hop, hop, window, max(window, self.history_) + self.patch_ + hop, most, device, True)
 
     def window_answers(self, data: Dataset) -> tuple[pd.DataFrame, int]:
         """What is scored: `truth`, `group` and the answer for each window, or each case if cases are whole.
@@ -252,6 +320,17 @@ class WindowModel(SensorModel):
         return pd.DataFrame(
             {"truth": truth, "group": data.segments["group"].to_numpy()[case], **self._columns(answers)}
         ), seen
+
+
+def _where(columns: dict[str, Any], present: np.ndarray) -> Columns:
+    """No data is no answer."""
+    result = {}
+    for name, values in columns.items():
+        column = pd.Series(values)
+        if not present.all():  # in a type that can be empty, else a label 3 would become 3.0
+            column = column.astype({"i": "Int64", "b": "boolean"}.get(column.dtype.kind, column.dtype)).where(present)
+        result[name] = column.values
+    return result
 
 
 def mean_per_case(results: np.ndarray, windows: Windows) -> np.ndarray:

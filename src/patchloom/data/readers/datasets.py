@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.dataset import Dataset, label_key, one_per_case
+from patchloom.data.dataset import Dataset, label_key, label_runs, one_per_case
 from patchloom.data.readers.archives import is_archive, read_archive
 from patchloom.data.readers.manifests import is_manifest, read_manifest
 from patchloom.data.readers.options import ReadOptions, find_column, require_column
@@ -200,9 +200,7 @@ def _labelled_table(
         part = source if group is None else f"{source} ({group} {name})"
         recording, columns = to_recording(rows, options, part, reserved, from_file)
         labels = columns[label] if label else pd.Series(None, range(len(recording)), object)
-        start = np.flatnonzero(np.diff(pd.factorize(labels)[0], prepend=-2))
-        end = np.append(start[1:], len(labels))
-        runs.append(pd.DataFrame({"start": start, "end": end, "label": labels.iloc[start].to_numpy()}))
+        runs.append(label_runs(labels))
         recordings.append(recording)
         groups.append(name)
     return Dataset(recordings, runs, groups)

@@ -1,0 +1,149 @@
+"""Alarms as events, and their score against known faults."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from patchloom.data.dataset import Dataset, label_key
+from patchloom.data.lengths import SECONDS
+from patchloom.errors import InputError, listed
+from patchloom.tasks.scores import Evaluation
+
+if TYPE_CHECKING:
+    from patchloom.tasks.detector import AnomalyDetector
+
+_CALM_STEPS = 8  # end an event
+_NORMAL = ("0", "false", "no", "normal", "ok", "good", "healthy", "nominal", "baseline")
+
+
+def runs(flags: np.ndarray, bridge: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and ends of the runs of True. Those less than `bridge` apart are one."""
+    start, end = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).T
+    joined = np.flatnonzero(start[1:] - end[:-1] < bridge)
+    return np.delete(start, joined + 1), np.delete(end, joined)
+
+
+def events(steps: pd.DataFrame, channels: Sequence[str], threshold: float) -> pd.DataFrame:
+    """From a row for each step, with a score for each channel, to a row for each event."""
+    alarm = steps["alarm"].to_numpy(bool, na_value=False)
+    first, last = runs(alarm, _CALM_STEPS)
+    loud = steps[alarm].groupby(np.searchsorted(first, np.flatnonzero(alarm), "right") - 1)
+    peaks = loud[["score", "level", "shape"]].max()
+    # Every channel scores a little all the time, so only what stands well above that is shared out.
+    excess = (steps.loc[alarm, [f"score_{name}" for name in channels]] - threshold / 2).clip(lower=0)
+    totals = excess.groupby(loud.ngroup()).sum().to_numpy()
+    table = {
+        "start": steps["start"].array[first],
+        "end": steps["end"].array[last - 1],
+        "score": peaks["score"].to_numpy(),
+        "kind": np.where(peaks["level"] >= peaks["shape"], "level", "shape"),
+        "channel": np.array(channels)[totals.argmax(1)],
+    }
+    shares = pd.DataFrame(totals / totals.sum(1, keepdims=True), columns=[f"share_{name}" for name in channels])
+    return pd.concat([pd.DataFrame(table), shares], axis=1)
+
+
+def faulty(data: Dataset, normal: Sequence[Any] | None = None) -> np.ndarray:
+    """For each case, whether its label is other than normal. A case with no label is normal."""
+    labels = data.segments["label"]
+    keys = labels.dropna().map(label_key).str.casefold() if labels.notna().any() else pd.Series(dtype="str")
+    known = keys.isin(_NORMAL if normal is None else [label_key(label).casefold() for label in normal])
+    if len(keys) and not known.any() and (normal is not None or keys.nunique() > 1) and not _leaves_time_free(data):
+        raise InputError(f"none of the labels {listed(labels.dropna().unique())} means normal running; name it with normal")
+    return (~known).reindex(labels.index, fill_value=False).to_numpy(bool)
+
+
+def _leaves_time_free(data: Dataset) -> bool:
+    return bool((data.segments["end"] - data.segments["start"]).sum() < sum(map(len, data.recordings)))
+
+
+def truths(data: Dataset, normal: Sequence[Any] | None = None) -> list[np.ndarray]:
+    """For each row of each recording, whether it lies in a fault."""
+    truth = [np.zeros(len(recording), bool) for recording in data.recordings]
+    for recording, start, end in data.segments.loc[faulty(data, normal), ["recording", "start", "end"]].to_numpy():
+        truth[recording][start : max(end, start + 1)] = True
+    return truth
+
+
+def normal_starts(data: Dataset, normal: Sequence[Any] | None = None) -> list[int]:
+    """For each recording, the rows before its first fault."""
+    lengths = [int(truth.argmax()) if truth.any() else len(truth) for truth in truths(data, normal)]
+    if not any(lengths):
+        raise InputError("no recording starts with normal running; name the label that means it with normal")
+    return lengths
+
+
+def evaluate_detector(
+    model: "AnomalyDetector", data: Dataset, normal: Sequence[Any] | None = None, starts: Sequence[int] | None = None
+) -> Evaluation:
+    """Sample by sample, from the rows `starts` on. One hit never counts for a whole event, save in `events_caught`."""
+    tallies, trained_on = [], 0
+    groups = data.segments.drop_duplicates("recording").set_index("recording")["group"]
+    for index, (recording, truth) in enumerate(zip(data.recordings, truths(data, normal), strict=True)):
+        scores, step, seen = model.sample_scores(recording)
+        recording = recording.with_rate(model.rate_)
+        rows = np.flatnonzero(~np.isnan(scores) & (np.arange(len(scores)) >= (starts[index] if starts else 0)))
+        seconds, rate = recording.main.seconds(rows), recording.rate or 1.0
+        # An alarm is known once the last sample of its step is in.
+        known = seconds[np.searchsorted(step[rows], step[rows], "right") - 1]
+        bridge = _CALM_STEPS * round(model.stride_ * rate / (model.rate_ or rate))
+        for name, alarm in (("model", scores[rows] > model.threshold_), ("baseline", np.ones(len(rows), bool))):
+            tally = _tally(truth[rows], alarm, seconds, known if name == "model" else seconds, bridge)
+            tallies.append({"who": name, "group": groups.get(index), "normal_time": (~truth[rows]).sum() / rate, **tally})
+        trained_on += seen and starts is None
+
+    table = pd.DataFrame(tallies)
+    own, timed = table[table["who"] == "model"], model.rate_ is not None
+    count = int(own[["hit", "missed", "false", "calm"]].to_numpy().sum())
+    if not count:
+        raise InputError("the data holds no values to score")
+    baseline = _scores(table[table["who"] == "baseline"], timed) | ({"false_alarms_a_day": np.nan} if timed else {})
+    result = Evaluation(_scores(own, timed), "always alarm", baseline, count, "samples")
+    if own["group"].notna().any():
+        by_group = {group: _scores(rows, timed) for group, rows in own.groupby("group")}
+        result.per_group = pd.DataFrame.from_dict(by_group, orient="index").rename_axis("group")
+    if faults := own["events"].sum():
+        unit = "seconds" if timed else "samples"
+        result.notes.append(f"delay is the median over the {sum(map(len, own['delays'])):,} of {faults:,} faults caught, in {unit}; below 0 it is lead time")
+    else:
+        result.notes.append("no fault is labelled in this data, so only false alarms are scored")
+    if trained_on:
+        result.notes.append(f"{trained_on:,} of these {len(data.recordings):,} recordings begin with data trained on, so this score flatters")
+    return result
+
+
+def _tally(truth: np.ndarray, alarm: np.ndarray, seconds: np.ndarray, known: np.ndarray, bridge: int) -> dict[str, Any]:
+    (fault_start, fault_end), (start, end) = runs(truth), runs(alarm, bridge)
+    alarmed, faulted = (np.concatenate([[0], flags.cumsum()]) for flags in (alarm, truth))
+    caught = fault_start[alarmed[fault_end] > alarmed[fault_start]]
+    # From the start of the alarm that caught each fault, but no earlier than the end of the fault before.
+    before = np.concatenate([[0], fault_end])[np.searchsorted(fault_start, caught)]
+    raised = np.maximum(start[np.searchsorted(end, caught, "right")], before)
+    return {
+        "hit": (truth & alarm).sum(),
+        "missed": (truth & ~alarm).sum(),
+        "false": (~truth & alarm).sum(),
+        "calm": (~truth & ~alarm).sum(),
+        "events": len(fault_start),
+        "false_events": (faulted[end] == faulted[start]).sum(),
+        "delays": known[raised] - seconds[caught],
+    }
+
+
+def _scores(tallies: pd.DataFrame, timed: bool) -> dict[str, float]:
+    def ratio(part: float, whole: float) -> float:
+        return float(part / whole) if whole else np.nan
+
+    total, delays = tallies.sum(numeric_only=True), np.concatenate(tallies["delays"].tolist())
+    hit, missed, false = total["hit"], total["missed"], total["false"]
+    scores = {
+        "f1": ratio(2 * hit, 2 * hit + missed + false) if hit + missed else np.nan,
+        "false_alarm_share": ratio(false, false + total["calm"]),
+        "missed_alarm_share": ratio(missed, hit + missed),
+        "events_caught": ratio(len(delays), total["events"]),
+        "delay": float(np.median(delays)) if len(delays) else np.nan,
+    }
+    per_day = ratio(total["false_events"] * SECONDS["day"], total["normal_time"])
+    return scores | ({"false_alarms_a_day": per_day} if timed else {})
