@@ -64,6 +64,8 @@ def fit_windows(
     stride: Stride = "auto",
     tokenizer: Tokenizer = "auto",
     mix_channels: MixChannels = True,
+    causal: Annotated[bool, Option(help="Answer at every stride of a stream, from cached attention.")] = False,
+    history: History = "auto",
     size: Size = "auto",
     steps: Steps = "auto",
     random_state: RandomState = 0,

@@ -15,6 +15,7 @@ Progress = Annotated[bool | None, Option(help="Show progress bars. Default: on a
 
 Label = Annotated[str | None, Option(help="The column of labels.")]
 Group = Annotated[str | None, Option(help="The column that names the machine or person; never split across.")]
+Normal = Annotated[str | None, Option(help="For a detector: the labels that are no fault. Default: 0, normal, ok, healthy.")]
 Channels = Annotated[str | None, Option(help="Columns to use, by name or glob: 'acc*,rpm'. 'DE=*_DE_time' renames.")]
 Exclude = Annotated[str | None, Option(help="Columns to leave out, by name or glob.")]
 Missing = Annotated[str | None, Option(help="Values that mean no reading: '-1,ERR'. '' keeps -9999 and the like.")]
@@ -22,7 +23,7 @@ Time = Annotated[str | None, Option(help="The time column.")]
 Rate = Annotated[float | None, Option(help="Samples a second, where the data does not say.")]
 DayFirst = Annotated[bool | None, Option("--dayfirst/--monthfirst", help="How to read 01/02/2024.", show_default=False)]
 Join = Annotated[bool, Option("--join", help="The files are the sensors of one recording.")]
-Per = Annotated[str, Option(help="A row per 'window' or per 'case'. auto: per case for manifests and short cases.")]
+Per = Annotated[str, Option(help="A row per 'window' or 'case'; for a detector, per 'step' or 'event'.")]
 
 
 def split_list(text: str | None) -> list[str] | None:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -39,7 +40,16 @@ def write_table(table: "pd.DataFrame", out: Path | None) -> None:
         with publishing(out) as draft:
             table.to_parquet(draft, index=False)
     else:
-        _write_text(list(table), table.astype(object).where(table.notna(), None).itertuples(index=False), out)
+        _write_text(list(table), _rows(table), out)
+
+
+def write_json_lines(table: "pd.DataFrame", file: TextIO) -> None:
+    _write_json(list(table), _rows(table), file)
+    file.flush()
+
+
+def _rows(table: "pd.DataFrame") -> Iterable[Sequence[Any]]:
+    return zip(*(column.to_numpy(object, na_value=None) for _, column in table.items()), strict=True)
 
 
 def write_rows(columns: Mapping[str, str], rows: Iterable[Sequence[Any]], out: Path | None) -> None:
@@ -63,11 +73,16 @@ def _write_text(columns: list[str], rows: Iterable[Sequence[Any]], out: Path | N
         return
     with publishing(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         if out.suffix.lower() in _JSON_LINES:
-            file.writelines(
-                json.dumps(dict(zip(columns, row, strict=True)), default=_json_value) + "\n" for row in rows
-            )
+            _write_json(columns, rows, file)
         else:
             _write_csv(columns, rows, file)
+
+
+def _write_json(columns: list[str], rows: Iterable[Sequence[Any]], file: TextIO) -> None:
+    encode = json.JSONEncoder(default=_json_value).encode
+    for row in rows:
+        cells = (None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row)
+        file.write(encode(dict(zip(columns, cells, strict=True))) + "\n")
 
 
 def _write_csv(columns: list[str], rows: Iterable[Sequence[Any]], file: TextIO) -> None:

@@ -41,13 +41,19 @@ class Feed:
         self.schema, self.options, self.longest_gap, self.count, self.text = schema, options, longest_gap, count, text
         self.tally = Tally(_TROUBLES)
         self.clock, self.rate = Clock(), schema.rate
-        self.accepted = 0  # samples of the source
+        self.accepted = 0  # the source's samples that have been passed on
         self._first: pd.DataFrame | None = None  # the rows that the layout is learned from
         self._layout: Layout | None = None
         self._order: Reorderer | None = None
         self._resampler: Resampler | None = None
         self._nothing: Samples = np.empty((count or 1, len(schema.channels), 0)), None
         self._set_rate(options.rate)
+
+    @property
+    def received(self) -> int:
+        if self._layout is None and self._first is not None:
+            return self.accepted + len(self._first)
+        return self.accepted + (0 if self._order is None else len(self._order.times))
 
     def push(self, chunk: Any) -> Samples:
         if isinstance(chunk, dict | Recording):

@@ -1,7 +1,6 @@
 """A model on an endless stream."""
 
 import os
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import pandas as pd
 
 from patchloom.data.feed import Feed, Samples
 from patchloom.errors import InputError
+from patchloom.feedback import Tally
 from patchloom.runtime.steps import Stepper
 from patchloom.store.state import State, nested, part, write_state
 
@@ -22,14 +22,14 @@ class LiveStream:
         self._feed, self._stepper, self._identity = feed, stepper, identity
 
     @property
-    def counts(self) -> Counter[str]:
+    def counts(self) -> Tally:
         """The trouble met so far: malformed, late and wild rows, gaps, and infinite values."""
         return self._feed.tally
 
     @property
-    def samples(self) -> int:
-        """How many of the source's samples have been used, those in masked gaps included."""
-        return self._feed.accepted
+    def received(self) -> int:
+        """How many usable samples have come."""
+        return self._feed.received
 
     def push(self, chunk: Any) -> pd.DataFrame:
         """The rows that a (channels, time) array, a table or `{name: (values, times)}` completes: often none."""

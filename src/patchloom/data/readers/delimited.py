@@ -1,7 +1,6 @@
 """Delimited text: find the dialect, the header and the first row of data, then let pyarrow read it."""
 
 import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -22,7 +21,7 @@ from patchloom.feedback import note
 
 NOT_AVAILABLE = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "<NA>"]
 
-_HEAD_LINES = 200
+HEAD_LINES = 200
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.IGNORECASE)
 _DATE = re.compile(
     r"\d{1,4}([-/.]\d{1,2}[-/.]\d{1,4}|:\d\d|-\d\d$|[- ][a-z]{3,9}[- ]\d)|[a-z]{3,9} \d\d?,? \d{4}", re.I
@@ -36,47 +35,70 @@ class _Layout:
     kinds: list[str]  # of each column: "number", "date" or "text"
 
 
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    decimal: str
+    names: list[str] | None  # None with no header
+    kinds: list[str]
+    skipped: int  # lines before the data
+
+
 def decode(path: Path) -> str:
     check_memory(f"reading {path}", 4.0 * path.stat().st_size, "split the file, or convert it to Parquet")
-    fits = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
-    text = min(fits, key=lambda fit: "utf_8" not in fit.could_be_from_charset, default=None)  # never valid by chance
-    if text is None or "\0" in (content := str(text))[:4096]:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; export it as CSV")
-    return content.removeprefix("\ufeff")
+    return decode_bytes(path.read_bytes(), path)
+
+
+def decode_bytes(content: bytes, source: object) -> str:
+    fits = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
+    best = min(fits, key=lambda fit: "utf_8" not in fit.could_be_from_charset, default=None)  # never valid by chance
+    if best is None or "\0" in (text := str(best))[:4096]:
+        raise InputError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252; export it as CSV")
+    return text.removeprefix("\ufeff")
 
 
 def read_delimited(path: Path, text_columns: Collection[str] = ()) -> pd.DataFrame:
     """A table whose `text_columns` (lower case) stay as written. With no header, its columns are numbers."""
     text = decode(path)
-    lines = [match[0] for match in islice(re.finditer(r"[^\r\n]*(?:\r\n|\r|\n|$)", text), _HEAD_LINES)]
-    check_limit(f"bytes in a line of {path}", max(map(len, lines)), MAX_LINE_BYTES, "write a row per instant")
+    lines = [match[0] for match in islice(re.finditer(r"[^\r\n]*(?:\r\n|\r|\n|$)", text), HEAD_LINES)]
+    dialect = sniff(lines, path)
+    body = text[sum(map(len, lines[: dialect.skipped])) :]
+    body = _unpadded(body) if dialect.delimiter == " " and any(_unpadded(line) != line for line in lines) else body
+    names = dialect.names or [""] * len(dialect.kinds)
+    as_text = [kind == "date" or name.casefold() in text_columns for name, kind in zip(names, dialect.kinds, strict=True)]
+    table = _parse(path, body, dialect.delimiter, dialect.decimal, as_text)
+    table.columns = dialect.names or range(len(names))
+    return table
+
+
+def sniff(lines: list[str], source: object) -> Dialect:
+    """From the first lines, with their endings."""
+    check_limit(f"bytes in a line of {source}", max(map(len, lines)), MAX_LINE_BYTES, "write a row per instant")
     filled = [line.strip("\r\n") for line in lines if line.strip() and not line.startswith("#")]
     if not filled:
-        raise InputError(f"{path} is empty")
+        raise InputError(f"{source} is empty")
     delimiter = _delimiter(filled)
-    if delimiter == " " and any(line != " ".join(line.split()) for line in filled):  # columns aligned by padding
-        text = re.sub(r"[ \t]+", " ", re.sub(r"(?m)^[ \t]+|[ \t]+(?=\r?$)", "", text))
-        lines = list(islice(io.StringIO(text, newline=""), _HEAD_LINES))
-
-    reader = csv.reader(lines, delimiter=delimiter)
+    reader = csv.reader(map(_unpadded, lines) if delimiter == " " else lines, delimiter=delimiter)
     try:
         rows, row_ends = zip(*(([cell.strip() for cell in row], reader.line_num) for row in reader), strict=True)
     except csv.Error as error:
-        raise InputError(f"{path} is not a table ({error}); write a row per instant") from error
+        raise InputError(f"{source} is not a table ({error}); write a row per instant") from error
     layout = _layout(list(rows))
     if layout.first_row >= len(rows) or not any(map(any, rows[layout.first_row :])):
-        raise InputError(f"{path} has a header but no rows")
-    skipped = row_ends[layout.first_row - 1] if layout.first_row else 0
-    names = layout.names or [""] * len(layout.kinds)
-    as_text = [
-        kind == "date" or name.casefold() in text_columns for name, kind in zip(names, layout.kinds, strict=True)
-    ]
-    body = text[sum(map(len, lines[:skipped])) :]
-    table = _parse(
-        path, body, delimiter, _decimal_mark(path, list(rows[layout.first_row :]), layout, delimiter), as_text
-    )
-    table.columns = layout.names or range(len(names))
-    return table
+        raise InputError(f"{source} has a header but no rows")
+    decimal = _decimal_mark(source, list(rows[layout.first_row :]), layout, delimiter)
+    return Dialect(delimiter, decimal, layout.names, layout.kinds, row_ends[layout.first_row - 1] if layout.first_row else 0)
+
+
+def holds_numbers(line: str) -> bool:
+    """Whether a line looks more like data than like a title or a header, whatever its delimiter."""
+    kinds = [_kind(cell.strip('"')) for cell in re.split(r"[\s;|,]+", line.strip())]
+    return kinds.count("number") + kinds.count("date") > kinds.count("text") and not line.startswith("#")
+
+
+def _unpadded(text: str) -> str:
+    """Columns that are aligned by padding, with one space between them."""
+    return re.sub(r"[ \t]+", " ", re.sub(r"(?m)^[ \t]+|[ \t]+(?=\r?$)", "", text))
 
 
 def _delimiter(lines: list[str]) -> str:
@@ -153,13 +175,13 @@ def _names(header: list[str], units: list[str] | None, width: int) -> list[str]:
     return names
 
 
-def _decimal_mark(path: Path, rows: list[list[str]], layout: _Layout, delimiter: str) -> str:
+def _decimal_mark(source: object, rows: list[list[str]], layout: _Layout, delimiter: str) -> str:
     numbers = [cell for row in rows for cell, kind in zip(row, layout.kinds, strict=False) if kind == "number"]
     with_comma = [cell for cell in numbers if "," in cell]
     if not with_comma or any("." in cell for cell in numbers):
         return "."
     if delimiter != ";" and all(re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", cell) for cell in with_comma):
-        raise InputError(f"{path}: the comma in {with_comma[0]} may mark decimals or thousands; save it with neither")
+        raise InputError(f"{source}: the comma in {with_comma[0]} may mark decimals or thousands; save it with neither")
     return ","
 
 

@@ -1,0 +1,83 @@
+"""`patchloom stream`: a sensor model on standard input or on an MQTT topic."""
+
+import signal
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+import patchloom
+from patchloom.cli import options
+from patchloom.cli.output import write_json_lines
+from patchloom.cli.terminal import tell
+from patchloom.errors import InputError
+
+
+def stream(
+    command: typer.Context,
+    model: options.Model,
+    mqtt: Annotated[str | None, Option(help="Listen to mqtt://[user[:password]@]host[:port]/topic.", metavar="URL")] = None,
+    state: Annotated[Path | None, Option(help="Go on from this file, and keep it up to date.")] = None,
+    silence: Annotated[str, Option(help="Report a source that sends nothing usable for this long ('30s').")] = "auto",
+    hop: Annotated[str | None, Option(help="For a forecaster: from one forecast to the next. Default: a sample.")] = None,
+    channels: options.Channels = None,
+    missing: options.Missing = None,
+    time: options.Time = None,
+    rate: options.Rate = None,
+    dayfirst: options.DayFirst = None,
+    device: options.Device = "auto",
+) -> None:
+    """Run a sensor model live: CSV or JSON Lines in, JSON Lines out."""
+    from patchloom.data.lengths import duration_seconds
+    from patchloom.data.sources.mqtt import Subscription
+    from patchloom.data.sources.pipe import Pipe
+    from patchloom.runtime.service import Service
+    from patchloom.store.atomic import check_writable
+
+    patience = None if silence == "auto" else duration_seconds(silence) or duration_seconds(f"{silence}s")
+    if silence != "auto" and not patience:
+        raise InputError(f"--silence is {silence!r}; give a duration such as 30s")
+    if state is not None:
+        check_writable(state)
+    loaded = patchloom.load(model, device=device)
+    if loaded.kind == "image":
+        raise InputError(f"{model} is an image model; only sensor models run on a stream")
+    if hop is not None and loaded.kind != "forecaster":
+        raise InputError(f"--hop is for a forecaster; a {loaded.kind} keeps the one that it was fitted with")
+    settings = options.reading(command.params) | options.given(hop=hop)
+    period = 1 / (rate or loaded.rate_ or 1)
+    service = Service(lambda: loaded.stream(from_text=True, **settings), state, patience or max(10, 5 * period))
+
+    source = Pipe(sys.stdin.fileno()) if mqtt is None else Subscription(mqtt, service.identity if state else None)
+    with _deferred_signals() as stops:
+        try:
+            service.run(source, lambda rows: write_json_lines(rows, sys.stdout), stops)
+        except BrokenPipeError:  # whoever was reading has seen enough
+            return
+    if trouble := service.counts + getattr(source, "tally", Counter()):
+        tell("in all: " + ", ".join(f"{count:,} {kind}" for kind, count in trouble.items()))
+    if stops:
+        raise typer.Exit(130)
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM wait for the step under way, so the state matches the rows written. A second one does not."""
+    stops: list[int] = []
+
+    def on_signal(number: int, frame: Any) -> None:
+        if stops:
+            raise KeyboardInterrupt
+        stops.append(number)
+
+    before = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stops
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""Where a live stream's bytes come from."""
