@@ -1,13 +1,16 @@
 """`patchloom demo`: the whole job on a simulated pump rig, through the commands that a user would type."""
 
 import shlex
+import sys
+import time
 from contextlib import chdir, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+import patchloom
 from patchloom.cli.terminal import tell
 from patchloom.errors import InputError
 
@@ -17,14 +20,18 @@ _COMMANDS = [
     "fit classify runs.csv --label condition --group machine --window 2rev --patch 0.25rev "
     "--test-groups pump17,pump18,pump19,pump20 --out model",
     "predict model pump20_outer_race.parquet --per case",
+    "fit detect pump1_running.parquet --rate 25600 --rpm 1500 --false-alarms 1/day --out detector",
 ]
+_NORMAL_SECONDS, _REPLAY_SECONDS, _ONSET = 20, 8, 3
+_CHUNK_SECONDS = 0.25
+_BAR = 15  # characters up to the threshold
 
 
 def demo(
     command: typer.Context,
     out: Annotated[Path | None, typer.Option(help="Keep the data and the model in this new folder.")] = None,
 ) -> None:
-    """Simulate a pump rig, learn its bearing faults, and score on machines left out."""
+    """Simulate a pump rig, learn its bearing faults, score on machines left out, and watch one pump fail."""
     if out is not None and out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} exists; choose a new or empty folder")
     with nullcontext(str(out)) if out else TemporaryDirectory() as folder:
@@ -34,6 +41,23 @@ def demo(
                 tell(f"\n$ patchloom {line}")
                 if status := command.find_root().command.main(shlex.split(line), standalone_mode=False):
                     raise typer.Exit(status)
+            _replay(patchloom.load("detector"))
+
+
+def _replay(detector: Any) -> None:
+    from patchloom.data import simulate
+
+    tell(f"\nLive: simulated pump1, whose outer race starts to wear at {_ONSET} s. | marks the alarm threshold.")
+    signal = simulate.pump(1, "outer_race", _REPLAY_SECONDS, onset=_ONSET)
+    live, size, started = detector.stream(), round(_CHUNK_SECONDS * simulate.RATE), time.monotonic()
+    for end in range(size, signal.shape[1] + 1, size):
+        if sys.stdout.isatty():
+            time.sleep(max(0, started + end / simulate.RATE - time.monotonic()))
+        rows = live.push(signal[:, end - size : end])
+        worst = rows.loc[rows["score"].idxmax()]
+        bar = "#" * min(2 * _BAR, int(_BAR * worst["score"] / detector.threshold_))
+        verdict = f"ALARM: look at {worst['channel']}" if worst["alarm"] else "normal"
+        print(f"{end / simulate.RATE:5.2f} s  {bar[:_BAR]:{_BAR}}|{bar[_BAR:]:{_BAR}} {worst['score']:6.1f}  {verdict}", flush=True)
 
 
 def _write_rig(folder: Path) -> None:
@@ -51,4 +75,6 @@ def _write_rig(folder: Path) -> None:
                 folder / path
             )
             runs.append({"path": path, "condition": condition, "machine": f"pump{machine}"})
+    running = simulate.pump(1, "healthy", _NORMAL_SECONDS)
+    pd.DataFrame(running.T, columns=simulate.CHANNELS).to_parquet(folder / "pump1_running.parquet")
     pd.DataFrame(runs).assign(rate=simulate.RATE, rpm=simulate.RPM).to_csv(folder / "runs.csv", index=False)

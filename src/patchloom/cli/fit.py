@@ -30,6 +30,7 @@ Patch = Annotated[str, Option(help=f"The length of a token. {_LENGTH}")]
 Stride = Annotated[str, Option(help="From one patch to the next.")]
 Tokenizer = Annotated[str, Option(help="auto, linear or conv.")]
 MixChannels = Annotated[bool, Option(help="Let channels meet inside the transformer.")]
+History = Annotated[str, Option(help="How far back a token of a causal model attends.")]
 Size = Annotated[str, Option(help="auto, tiny, small, medium or large.")]
 Steps = Annotated[str, Option(help="Training steps, or auto.")]
 Rpm = Annotated[float | None, Option(help="Shaft speed, for lengths in revolutions.")]
@@ -127,6 +128,47 @@ def fit_forecaster(
     run(fitter, lambda: fitter.forecasts(recordings), recordings[0].channels, out, json)
 
 
+@app.command("detect", help="Learn normal running, to raise alarms at anything else.")
+def fit_detector(
+    command: typer.Context,
+    data: options.Data,
+    out: Out,
+    false_alarms: Annotated[str, Option(help="The tolerable rate ('1/day') or share of the time (0.01).")] = "auto",
+    label: Annotated[str | None, Option(help="A column that marks faults. They are scored, never trained on.")] = None,
+    normal: options.Normal = None,
+    group: options.Group = None,
+    test: Test = None,
+    refit: Refit = None,
+    channels: options.Channels = None,
+    exclude: options.Exclude = None,
+    missing: options.Missing = None,
+    time: options.Time = None,
+    rate: options.Rate = None,
+    dayfirst: options.DayFirst = None,
+    rpm: Rpm = None,
+    history: History = "auto",
+    patch: Patch = "auto",
+    stride: Stride = "auto",
+    tokenizer: Tokenizer = "auto",
+    mix_channels: MixChannels = False,
+    size: Size = "auto",
+    steps: Steps = "auto",
+    random_state: RandomState = 0,
+    time_limit: TimeLimit = None,
+    device: options.Device = "auto",
+    progress: options.Progress = None,
+    json: options.Json = False,
+) -> None:
+    _check_out(out)
+    from patchloom.data.readers.datasets import read_faults
+
+    reading = options.reading(command.params)
+    dataset = read_faults(data, label, group, labelled=not test, **reading)
+    held_out = read_faults(test, label, group, **reading) if test else None
+    fitter = _fitter(patchloom.AnomalyDetector, command.params, test=held_out)
+    run(fitter, lambda: fitter.detections(dataset, options.split_list(normal)), dataset.recordings[0].channels, out, json)
+
+
 def _check_out(out: Path) -> None:
     from patchloom.store.folder import check_destination
 
@@ -161,5 +203,6 @@ def run(fitter: "Fitter", fit: Callable[[], "Evaluation"], channels: list[str], 
     tell(model.describe())
     if model.stopped_:
         result.notes.append("the time limit cut training short")
-    refitted = "then refitted on all the data" if fitter.protocol.refits else "the very model scored, not refitted"
+    data = "normal running" if model.kind == "detector" else "data"
+    refitted = f"then refitted on all the {data}" if fitter.protocol.refits else "the very model scored, not refitted"
     print_evaluation(result, as_json, f"Saved {out} ({refitted})")

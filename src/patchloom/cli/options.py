@@ -23,7 +23,7 @@ Time = Annotated[str | None, Option(help="The time column.")]
 Rate = Annotated[float | None, Option(help="Samples a second, where the data does not say.")]
 DayFirst = Annotated[bool | None, Option("--dayfirst/--monthfirst", help="How to read 01/02/2024.", show_default=False)]
 Join = Annotated[bool, Option("--join", help="The files are the sensors of one recording.")]
-Per = Annotated[str, Option(help="A row per 'window' or 'case'; for a detector, per 'step' or 'event'.")]
+Per = Annotated[str, Option(help="A row per 'window' or 'case'; for a detector, per 'event' or 'step'.")]
 
 
 def split_list(text: str | None) -> list[str] | None:

@@ -29,7 +29,7 @@ def predict(
     device: options.Device = "auto",
     progress: options.Progress = None,
 ) -> None:
-    """Label photos, label or measure recordings, or forecast past the end of a series."""
+    """Label photos, label, measure or watch recordings, or forecast past the end of a series."""
     _answer(command.params, embed=command.info_name == "embed")
 
 
@@ -38,8 +38,9 @@ def _answer(arguments: dict[str, Any], embed: bool) -> None:
 
     out = arguments["out"] and Path(arguments["out"])
     check_output(out, arguments["data"])
-    check_choice("--per", arguments["per"], ("auto", "window", "case"))
     model = patchloom.load(arguments["model"], precision=arguments["precision"], device=arguments["device"])
+    units = ("step", "event") if model.kind == "detector" else ("window", "case")
+    check_choice("--per", arguments["per"], ("auto", *units))
     files = find_files(arguments["data"], IMAGE_SUFFIXES if model.kind == "image" else TABLE_SUFFIXES)
     check_output(out, files)
     reading = options.reading(arguments)
@@ -79,18 +80,23 @@ def _sensors(
     from patchloom.data.readers.recordings import as_recordings, read_joined
 
     joined = [read_joined(files, ReadOptions(**reading), arguments["data"][0])] if arguments["join"] else None
-    if model.kind == "forecaster":
-        if embed:
-            raise InputError("a forecaster has no embedding; embed with a classifier, a regressor or an image model")
-        recordings = joined or as_recordings(files, ReadOptions(**reading))
-        tables = [model.predict(recording) for recording in recordings]
-        tables = [table.rename_axis(table.index.name or "time").reset_index(allow_duplicates=True) for table in tables]
-        if len(tables) == 1:
-            return tables[0]
+    if embed and model.kind in ("forecaster", "detector"):
+        raise InputError(f"a {model.kind} has no embedding; embed with a classifier, a regressor or an image model")
+
+    def with_paths(tables: list[Any], recordings: list[Any]) -> Any:
         sources = [recording.source for recording in recordings]
         return pd.concat(tables, keys=sources, names=["path", None]).reset_index("path")
 
+    if model.kind == "forecaster":
+        recordings = joined or as_recordings(files, ReadOptions(**reading))
+        tables = [model.predict(recording) for recording in recordings]
+        tables = [table.rename_axis(table.index.name or "time").reset_index(allow_duplicates=True) for table in tables]
+        return tables[0] if len(tables) == 1 else with_paths(tables, recordings)
+
     data = patchloom.Dataset(joined) if joined else model.cases(files, **reading)
     check_output(out, [recording.source for recording in data.recordings])  # the files that a manifest names
+    if model.kind == "detector":
+        answer = model.annotate if arguments["per"] == "step" else model.alarms
+        return with_paths([answer(recording) for recording in data.recordings], data.recordings)
     per_case = data.listed or (model.whole_cases_ and max(map(len, data.recordings)) <= 2 * model.window_)
     return model.table(data, arguments["per"] == "window" or (arguments["per"] == "auto" and not per_case), embed)

@@ -13,8 +13,11 @@ _IMPACTS = {"outer_race": 3.58, "inner_race": 5.42}
 _VANES = 7
 
 
-def pump(machine: int, condition: str, seconds: float, seed: int = 0) -> np.ndarray:
-    """Vibration, (2, time). Each machine has its own speed, unbalance, resonance, noise and sensor gain."""
+def pump(machine: int, condition: str, seconds: float, seed: int = 0, onset: float | None = None) -> np.ndarray:
+    """Vibration, (2, time). Each machine has its own speed, unbalance, resonance, noise and sensor gain.
+
+    With an `onset` in seconds, the fault starts from nothing then, and is fully grown at the end.
+    """
     build = np.random.default_rng([seed, machine])
     turning = RPM / 60 * build.uniform(0.97, 1.03)
     resonance, noise, gain = build.uniform(2800, 4200), build.uniform(0.12, 0.2), build.uniform(0.8, 1.25)
@@ -32,5 +35,6 @@ def pump(machine: int, condition: str, seconds: float, seed: int = 0) -> np.ndar
         load = 1 + 0.7 * np.cos(2 * np.pi * turns) if condition == "inner_race" else 1
         ring = np.exp(-900 * time[:256]) * np.sin(2 * np.pi * resonance * time[:256])
         knocks = fftconvolve(hits * load * random.uniform(0.7, 1.3, len(time)), ring)[: len(time)]
+        knocks *= 1 if onset is None else ((time - onset) / (seconds - onset)).clip(0)
         signal += random.uniform(0.7, 1.1) * np.array([[1.0], [0.5]]) * knocks
     return (gain * signal).astype(np.float32)

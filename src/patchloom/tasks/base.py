@@ -16,7 +16,10 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from torch import Tensor, nn
 
+from patchloom.data.dataset import Dataset
 from patchloom.data.feed import Feed
+from patchloom.data.readers.datasets import as_dataset, read_cases
+from patchloom.data.readers.paths import are_paths
 from patchloom.data.lengths import Length, describe_length, to_samples
 from patchloom.data.readers.options import ReadOptions
 from patchloom.data.recording import Recording
@@ -66,6 +69,7 @@ class SensorModel(BaseEstimator):
     architecture_: dict[str, Any]  # the network's arguments
     stopped_: str | None  # "time_limit" or "interrupted", if training was cut short
     seen_: dict[str, int]  # a checksum of the start of each training recording: its length
+    label_options_: dict[str, Any]  # how the labels and groups were found in the training files
 
     def _build(self) -> nn.Module:
         """The untrained network for `architecture_`."""
@@ -97,6 +101,13 @@ class SensorModel(BaseEstimator):
     def reading(self) -> dict[str, Any]:
         """The options for reading later files as the training files were read."""
         return self.schema_.read_options | {"assumed_rate": self.rate_}
+
+    def cases(self, X: Any, **options: Any) -> Dataset:
+        """Recordings or files to answer for, as a dataset. Files are read the way the training files were."""
+        self.check_fitted()
+        if not are_paths(X):
+            return as_dataset(X)
+        return read_cases(X, self.label_options_.get("group"), **self.reading() | options)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model as JSON and safetensors. A model already there is replaced atomically."""

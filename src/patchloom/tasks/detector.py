@@ -49,7 +49,7 @@ class AnomalyDetector(SensorModel):
     """
 
     kind = "detector"
-    _state = ("units_", "profile_", "threshold_", "supported_")
+    _state = ("units_", "profile_", "threshold_", "supported_", "label_options_")
 
     units_: list[float]  # each channel's short-term spread
     profile_: dict[str, Any]
@@ -127,6 +127,7 @@ class AnomalyDetector(SensorModel):
             network = train_next_patch(network, corpus, cuts, scaled, steps, run, random)
             self._measure(network, scaled, corpus, cuts, tolerance)
             self.seen_ = {fingerprint(signal.values, self.history_): len(signal) for signal in corpus.signals}
+            self.label_options_ = X.read_options if isinstance(X, Dataset) else {}
             self.network_ = network
         return self
 

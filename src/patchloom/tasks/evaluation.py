@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from patchloom.data.dataset import Dataset, label_key, label_runs, one_per_case
-from patchloom.data.readers.datasets import as_dataset, read_dataset, read_labelled_images
+from patchloom.data.readers.datasets import as_dataset, read_dataset, read_faults, read_labelled_images
 from patchloom.data.readers.options import ReadOptions, as_list
 from patchloom.data.readers.paths import are_paths
 from patchloom.data.readers.recordings import as_recordings
@@ -37,6 +37,10 @@ def evaluate(model: Any, data: Any, y: Any = None, groups: Any = None, **options
             raise InputError(f"a forecaster is scored on the series alone, with no {listed(named)}")
         return evaluate_forecaster(model, as_recordings(data, ReadOptions(**options)))
     if model.kind == "detector":
+        from_files = y is None and are_paths(data)
+        options = {key: value for key, value in model.label_options_.items() if from_files or key == "normal"} | options
+        if from_files:  # files with no such column hold normal running, unless the caller named it
+            options["labelled"] = options.get("label") != model.label_options_.get("label")
         normal = as_list(options.pop("normal", None)) or None
         return evaluate_detector(model, _with_faults(data, y, groups, options), normal)
     if "normal" in options:
@@ -52,7 +56,7 @@ def _with_faults(data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Dat
     if isinstance(data, Dataset):
         return as_dataset(data, y, groups)
     if y is None and (are_paths(data) or isinstance(data, pd.DataFrame)):
-        return read_dataset(data, **options)
+        return read_faults(data, **options)
     if isinstance(data, pd.DataFrame):  # the labels must be sorted with the rows
         columns = {"label": one_per_case("y", y, len(data))}
         return read_dataset(data.assign(**columns), **options | {"label": "label"})

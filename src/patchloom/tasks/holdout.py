@@ -141,8 +141,10 @@ class Fitter:
         """Train on the normal running that each recording starts with, and score on all that follows."""
         data, lengths = data.with_rate(self.template.rate), normal_starts(data, normal)
 
-        def heads(ends: list[int]) -> list[Recording]:
-            return [recording.head(end) for recording, end in zip(data.recordings, ends, strict=True) if end]
+        def heads(ends: list[int]) -> Dataset:
+            part = Dataset([recording.head(end) for recording, end in zip(data.recordings, ends, strict=True) if end])
+            part.read_options = data.read_options | ({"normal": list(normal)} if normal else {})
+            return part
 
         settings = {"rpm": self.template.rpm or data.rpm}
         if (test := self.protocol.test) is not None:

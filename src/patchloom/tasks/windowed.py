@@ -11,9 +11,8 @@ from torch import Tensor
 
 from patchloom.data.dataset import Dataset, label_key
 from patchloom.data.lengths import Length
-from patchloom.data.readers.datasets import as_dataset, read_cases
+from patchloom.data.readers.datasets import as_dataset
 from patchloom.data.readers.options import ReadOptions
-from patchloom.data.readers.paths import are_paths
 from patchloom.data.readers.recordings import as_recording
 from patchloom.data.recording import as_floats
 from patchloom.data.schema import Schema
@@ -39,7 +38,6 @@ class WindowModel(SensorModel):
     hop_: int
     whole_cases_: bool  # each case is about one window, as in the UEA archive
     groups_: list[str]
-    label_options_: dict[str, Any]  # how `read_dataset` found the training labels
 
     def __init__(
         self,
@@ -220,13 +218,6 @@ class WindowModel(SensorModel):
     def _outputs(self, embeddings: np.ndarray, network: WindowTransformer | None = None) -> np.ndarray:
         weight, bias = (part.detach().cpu().numpy() for part in (network or self.network_).head.parameters())
         return np.einsum("nd,kd->nk", embeddings, weight) + bias  # no BLAS: its threads would fight torch's
-
-    def cases(self, X: Any, **options: Any) -> Dataset:
-        """Anything that `predict` takes, as a dataset. Files are read the way the training files were."""
-        self.check_fitted()
-        if not are_paths(X):
-            return as_dataset(X)
-        return read_cases(X, self.label_options_.get("group"), **self.reading() | options)
 
     def _case_windows(self, X: Any) -> Windows:
         self.check_fitted()

@@ -23,7 +23,7 @@ from patchloom.data.readers.paths import (
 from patchloom.data.readers.recordings import as_recording, read_table
 from patchloom.data.readers.tables import is_table, marks_anomalies, tidy, to_recording
 from patchloom.data.recording import Recording, as_floats
-from patchloom.errors import InputError
+from patchloom.errors import InputError, listed
 from patchloom.feedback import few_notes, note
 
 Columns = tuple[str | None, str | None]  # of the label and the group
@@ -118,6 +118,28 @@ def read_cases(source: PathLike | Sequence[PathLike], group: str | None, **optio
         return _merged([_read_file(file, columns, [group or "group"], ReadOptions(**options)) for file in files])
 
 
+def read_faults(
+    source: PathLike | Sequence[PathLike] | pd.DataFrame,
+    label: str | None = None,
+    group: str | None = None,
+    *,
+    labelled: bool = True,
+    **options: Any,
+) -> Dataset:
+    """Read data for a detector. Time with no label is normal, and so is a whole file that lacks the label column.
+
+    With `labelled`, some file must have the column that `label` names.
+    """
+    if is_table(source):
+        return read_dataset(source, label, group, **options)
+    with few_notes():
+        data = _read_labelled(source, label, group, ReadOptions(**options), optional_label=True)
+    if label and labelled and data.segments["label"].isna().all():
+        raise InputError(f"no file has a column {label} with labels; there is {listed(data.recordings[0].channels)}")
+    data.read_options = {key: value for key, value in {"label": label, "group": group}.items() if value}
+    return data
+
+
 def read_labelled_images(source: Sequence[PathLike], label: str | None) -> tuple[list[Path], list[Any]]:
     """The images of a manifest or of class folders, and their labels."""
     first = Path(source[0])
@@ -132,11 +154,12 @@ def read_labelled_images(source: Sequence[PathLike], label: str | None) -> tuple
     return list(folders), list(folders.values())
 
 
-def _read_labelled(source: Any, label: str | None, group: str | None, options: ReadOptions) -> Dataset:
+def _read_labelled(source: Any, label: str | None, group: str | None, options: ReadOptions, optional_label: bool = False) -> Dataset:
     # A file named twice would be on both sides of a split.
     files = list({file.resolve(): file for file in find_files(source, TABLE_SUFFIXES)}.values())
     if (
         label is None
+        and not optional_label  # a detector's folders may as well be machines or days
         and not any(map(is_archive, files))
         and (folders := class_folders(files, [source] if is_path(source) else source))
     ):
@@ -145,6 +168,8 @@ def _read_labelled(source: Any, label: str | None, group: str | None, options: R
         return Dataset([as_recording(file, options) for file in folders], list(folders.values()))
 
     def columns(table: pd.DataFrame, source: str) -> Columns:
+        if optional_label and label and find_column(label, list(table)) is None:
+            return None, _columns(table, None, group, source)[1]
         return _columns(table, label, group, source)
 
     return _merged([_read_file(file, columns, [label or "label", group or "group"], options) for file in files])
