@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import seasons, waves
+from helpers import running, seasons, waves
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -90,6 +90,19 @@ def forecaster():
     from patchloom import Forecaster
 
     return Forecaster(12, steps=60).fit(seasons())
+
+
+@pytest.fixture(scope="session")
+def detector():
+    from patchloom import AnomalyDetector
+
+    return AnomalyDetector(rate=100).fit(running())
+
+
+@pytest.fixture(scope="session")
+def detector_folder(detector, tmp_path_factory):
+    detector.save(folder := tmp_path_factory.mktemp("detector"))
+    return folder
 
 
 @pytest.fixture(scope="session")

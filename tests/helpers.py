@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -36,3 +37,33 @@ def picture(height=40, width=60):
     return np.stack([(x * x + 3 * y) // 9 % 256, (x * y) // 31 % 256, (x // 20 + y // 20) % 2 * 200], -1).astype(
         np.uint8
     )
+
+
+def running(rows=6000, seed=0):
+    """A simulated machine at 100 Hz: a wave with a harmonic, white noise on a level, and a steady pressure."""
+    random, angle = np.random.default_rng(seed), np.arange(rows) * 0.3 + seed
+    noise = random.standard_normal((3, rows))
+    wave = np.sin(angle) + 0.4 * np.sin(3 * angle) + 0.1 * noise[0]
+    return pd.DataFrame({"shake (g)": wave, "flow": 20 + noise[1], "pressure (bar)": 5 + 0.02 * noise[2]})
+
+
+def timed(table, rate=100):
+    return table.assign(time=pd.Timestamp("2024-03-20") + pd.to_timedelta(np.arange(len(table)) / rate, "s").round("us"))
+
+
+def streamed(live, data, sizes=(97,), flush=True):
+    """All the rows of a table or an array pushed in chunks whose sizes repeat."""
+    length = len(data) if isinstance(data, pd.DataFrame) else data.shape[-1]
+    parts, start = [], 0
+    for size in cycle(sizes):
+        part = slice(start, start := start + size)
+        parts.append(live.push(data.iloc[part] if isinstance(data, pd.DataFrame) else data[..., part]))
+        if start >= length:
+            parts += [live.flush()] if flush else []
+            return pd.concat([rows for rows in parts if len(rows)] or parts[-1:], ignore_index=True)
+
+
+def assert_same_rows(got, expected):
+    """Up to float32 rounding, which depends on how many steps share a matrix product."""
+    assert len(expected)
+    pd.testing.assert_frame_equal(got, expected.reset_index(drop=True), rtol=2e-4, atol=2e-4, check_dtype=False)

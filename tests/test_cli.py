@@ -187,6 +187,9 @@ def test_the_demo_finds_faults_on_machines_left_out(cli, tmp_path):
     assert (status, "4 of 20 groups held out (pump17, pump18, pump19, pump20)" in output) == (0, True)
     per_group = patchloom.evaluate(patchloom.load(tmp_path / "model"), tmp_path / "runs.csv").per_group
     assert per_group.loc[[f"pump{number}" for number in range(17, 21)], "accuracy"].mean() > 0.9
+    replay = {float(line[:5]): "ALARM" in line for line in output.splitlines() if " s  " in line and "|" in line}
+    assert not any(alarm for second, alarm in replay.items() if second <= 3)
+    assert [alarm for second, alarm in replay.items() if second > 6] == [True] * 8
 
 
 def test_ett(cli, real_data, tmp_path):

@@ -1,0 +1,247 @@
+"""`patchloom stream` as a process, on pipes and on a real Mosquitto at 127.0.0.1."""
+
+import json
+import os
+import queue
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import pandas as pd
+import pytest
+from conftest import unavailable
+from helpers import assert_same_rows, running, timed
+from hypothesis import given
+from hypothesis import strategies as st
+
+from patchloom.data.readers.lines import LineReader
+
+TABLE = timed(running(1600, 1))
+LINES = TABLE.to_csv(index=False).encode().splitlines(keepends=True)
+
+
+def parsed(lines):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    rows = pd.DataFrame([json.loads(line, parse_constant=refuse) for line in lines])
+    return rows.assign(**{name: pd.to_datetime(rows[name], format="ISO8601") for name in ("start", "end")})
+
+
+def as_json(table, **options):
+    return table.to_json(orient="records", date_format="iso", double_precision=15, **options).encode()
+
+
+@pytest.fixture
+def piped(cli, monkeypatch, tmp_path, detector_folder):
+    def run(content, *arguments):
+        (tmp_path / "input").write_bytes(content)
+        with (tmp_path / "input").open() as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            return cli("stream", detector_folder, *arguments)
+
+    return run
+
+
+class Process:
+    def __init__(self, *arguments):
+        command = [sys.executable, "-m", "patchloom", "stream", *map(str, arguments)]
+        self.child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+    def follow(self):
+        self.output, self.errors = queue.Queue(), queue.Queue()
+        for pipe, lines in (self.child.stdout, self.output), (self.child.stderr, self.errors):
+            threading.Thread(target=lambda pipe=pipe, lines=lines: list(map(lines.put, pipe)), daemon=True).start()
+        return self
+
+    def rows(self, count):
+        return [self.output.get(timeout=60) for _ in range(count)]
+
+    def wait_for(self, text):
+        while text.encode() not in self.errors.get(timeout=60):
+            pass
+
+
+@pytest.fixture
+def start(detector_folder):
+    started = []
+    yield lambda *arguments: started.append(Process(detector_folder, *arguments)) or started[-1]
+    for process in started:
+        process.child.kill()
+        process.child.wait()
+
+
+class Broker:
+    def __init__(self, program, folder):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.program, self.folder, self.url = program, folder, f"mqtt://127.0.0.1:{self.port}"
+
+    def start(self, anonymous="true"):
+        settings = f"listener {self.port} 127.0.0.1\nallow_anonymous {anonymous}\n"
+        (self.folder / "mosquitto.conf").write_text(settings)
+        self.child = subprocess.Popen([self.program, "-c", self.folder / "mosquitto.conf"], stderr=subprocess.DEVNULL)
+        for _ in range(500):
+            with socket.socket() as probe:
+                if not probe.connect_ex(("127.0.0.1", self.port)):
+                    return
+            time.sleep(0.02)
+        pytest.fail("Mosquitto did not start")
+
+    def stop(self):
+        self.child.terminate()
+        self.child.wait()
+
+    def publish(self, topic, payloads):
+        from paho.mqtt.publish import multiple
+
+        multiple([(topic, payload, 1, False) for payload in payloads], "127.0.0.1", self.port)
+
+
+@pytest.fixture
+def broker(tmp_path):
+    program = shutil.which("mosquitto", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+    if program is None:
+        unavailable("needs Mosquitto")
+    (broker := Broker(program, tmp_path)).start()
+    yield broker
+    broker.stop()
+
+
+def messages(table):
+    return [as_json(table[first : first + 50]) for first in range(0, len(table), 50)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"".join(LINES),
+        b"\xef\xbb\xbfRig 4 export\r\n\r\n" + TABLE.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n").encode(),
+        as_json(TABLE, lines=True),
+    ],
+    ids=["csv", "european", "json"],
+)
+def test_standard_input_gives_the_rows_of_the_batch_call(piped, detector, content):
+    status, output, errors = piped(content)
+    assert (status, errors) == (0, "")
+    assert_same_rows(parsed(output.splitlines()), detector.annotate(TABLE))
+
+
+def test_bad_lines_are_skipped_and_noted_sparingly(piped, detector):
+    bad = [b"1.0,2\n", LINES[0], b"\xff\x00garbage\n", b'1,"2\n', b"a,b,c,d\n"] * 40
+    status, output, errors = piped(b"".join([*LINES[:500], *bad, *LINES[500:], LINES[-1][:9]]))
+    assert_same_rows(parsed(output.splitlines()), detector.annotate(TABLE))
+    assert (status, "201 malformed" in errors, len(errors.splitlines()) < 6) == (0, True, True)
+
+
+@given(st.lists(st.integers(0, 3000), max_size=30), st.sampled_from([b"".join(LINES[:40]), as_json(TABLE[:20], lines=True)]))
+def test_bytes_may_be_cut_anywhere(cuts, content):
+    reader, bounds = LineReader(lambda count: None), [0, *sorted(cuts), None]
+    parts = [reader.read(content[low:high], last=high is None) for low, high in zip(bounds, bounds[1:], strict=False)]
+    whole = LineReader(lambda count: None).read(content, last=True)
+    assert_same_rows(pd.concat([part for part in parts if len(part)], ignore_index=True), whole)
+
+
+def test_no_data_is_null(piped):
+    rows = parsed(piped(b"".join(LINES[:500] + LINES[900:]))[1].splitlines())
+    assert rows.loc[rows["present"] == 0, ["score", "alarm"]].isna().all(axis=1).tolist() == [True] * 24
+
+
+def test_the_wrong_columns_are_refused(piped):
+    status, output, errors = piped(b"a,b\n1,2\n3,4\n")
+    assert (status, output, "no channel shake (g)" in errors) == (2, "", True)
+
+
+def test_a_restart_with_a_state_gives_the_rows_of_an_unbroken_run(piped, start, detector, tmp_path):
+    process = start("--state", tmp_path / "state").follow()
+    process.child.stdin.write(b"".join(LINES[:810]))
+    process.child.stdin.flush()
+    rows = process.rows(50)
+    process.child.send_signal(signal.SIGTERM)
+    assert process.child.wait(60) == 130
+    for again in [LINES[0], *LINES[700:1203]], [LINES[0], *LINES[1203:]]:  # with some rows sent twice
+        rows += piped(b"".join(again), "--state", tmp_path / "state")[1].splitlines()
+    assert_same_rows(parsed(rows), detector.annotate(TABLE))
+
+
+def test_silence_is_reported(start):
+    process = start("--silence", "0.3s").follow()
+    report = json.loads(process.rows(1)[0])
+    assert (report["event"], report["seconds"] >= 0.3, "alarm" in report) == ("silent", True, False)
+
+
+def test_a_slow_reader_loses_nothing_and_a_closed_pipe_ends_quietly(start):
+    child, block = start().child, running(16_000, 1).to_csv(index=False, header=False).encode()
+
+    def write():
+        try:
+            while True:
+                child.stdin.write(block)
+        except BrokenPipeError:
+            pass
+
+    threading.Thread(target=write, daemon=True).start()
+    lines = [child.stdout.readline()]
+    time.sleep(1)  # both pipes fill up
+    lines += [child.stdout.readline() for _ in range(4999)]
+    assert [round(json.loads(line)["start"] * 100) for line in lines] == list(range(0, 80_000, 16))
+    child.stdout.close()
+    assert (child.wait(60), child.stderr.read()) == (0, b"")
+
+
+def test_mqtt_through_a_broker_restart(broker, start, detector):
+    process = start("--mqtt", f"{broker.url}/plant/+", "--silence", "1h").follow()
+    process.wait_for("listening")
+    broker.publish("plant/pump", messages(TABLE[:800]))
+    broker.publish("plant/door", [b'{"open": true}'] * 3 + [b"\xff"])
+    lines = process.rows(50)
+    broker.stop()
+    broker.start()
+    process.wait_for("listening")
+    broker.publish("plant/pump", messages(TABLE[750:]))  # QoS 1 may deliver twice
+    broker.publish("plant/fan", LINES[:1] + [b"".join(LINES[1:])])
+    rows = parsed(lines + process.rows(150))
+    for topic in "plant/pump", "plant/fan":
+        assert_same_rows(rows[rows["topic"] == topic].drop(columns="topic").reset_index(drop=True), detector.annotate(TABLE))
+
+
+def test_the_broker_keeps_messages_between_runs_with_a_state(broker, start, detector, tmp_path):
+    arguments = "--mqtt", f"{broker.url}/pump", "--state", tmp_path / "state", "--silence", "1h"
+    process = start(*arguments).follow()
+    process.wait_for("listening")
+    broker.publish("pump", messages(TABLE[:800]))
+    lines = process.rows(50)
+    process.child.send_signal(signal.SIGINT)
+    assert process.child.wait(60) == 130
+    broker.publish("pump", messages(TABLE[800:]))
+    assert_same_rows(parsed(lines + start(*arguments).follow().rows(50)).drop(columns="topic"), detector.annotate(TABLE))
+
+
+def test_the_queue_is_bounded_and_drops_are_reported(broker, caplog):
+    from patchloom.data.sources.mqtt import Subscription
+
+    subscription = Subscription(f"{broker.url}/t", queue_bytes=2100)
+    broker.publish("t", [f"{number:010}" for number in range(30)])
+    deadline = time.monotonic() + 30
+    while subscription.tally["dropped"] < 20 and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert [list(map(int, rest["t"].split())) for rest in subscription.close()] == [list(range(20, 30))]
+    assert "messages were dropped" in caplog.text
+
+
+def test_a_bad_url_or_login_is_refused_with_no_password_shown(cli, broker, detector_folder):
+    def check(url, cause):
+        status, output, errors = cli("stream", detector_folder, "--mqtt", url.replace("//", "//me:hunter2@", 1))
+        assert (status, cause in errors, "hunter2" in output + errors) == (2, True, False), errors
+
+    for url in broker.url, "mqtt://127.0.0.1:port/t", f"{broker.url.replace('mqtt', 'http')}/t", "mqtt:///t":
+        check(url, "the MQTT URL must be")
+    check(f"{broker.url}/a/#/b", "# comes last")
+    broker.stop()
+    check(f"{broker.url}/t", "cannot reach the broker")
+    broker.start(anonymous="false")
+    check(f"{broker.url}/t", "refused the connection")
