@@ -7,10 +7,10 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import basics, classification, forecasting, images
+from benchmarks import basics, classification, detection, forecasting, images, streams
 from benchmarks.harness import ROOT
 
-SUITES = {"forecasting": forecasting, "classification": classification, "images": images, "basics": basics}
+SUITES = {"forecasting": forecasting, "classification": classification, "detection": detection, "streams": streams, "images": images, "basics": basics}
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 
@@ -32,7 +32,7 @@ def write(section: str, text: str) -> None:
 
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--data", type=Path, required=True, help="holds the folders ett, hapt and imagenet_sample")
+parser.add_argument("--data", type=Path, required=True, help="holds the folders that docs/benchmarks.md lists")
 parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
 arguments = parser.parse_args()
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -1,0 +1,109 @@
+"""A detector with 60 s of history, live on one channel of a simulated pump at 25.6 kHz."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.harness import markdown, measure, timed
+
+RATE, PATCH, HISTORY = 25_600, 256, 60
+CHUNK = RATE // 10
+STREAMS = 40
+
+
+def pump(seconds: float) -> np.ndarray:
+    from patchloom.data import simulate
+
+    return simulate.pump(1, "healthy", seconds)[:1]
+
+
+def fit(folder: str) -> dict[str, Any]:
+    from patchloom import AnomalyDetector
+
+    figures = {}
+    for name, history in {"long": f"{HISTORY}s", "default": "auto"}.items():
+        model, signal = AnomalyDetector(history=history, patch=PATCH, rate=RATE), pump(1.5 * HISTORY)
+        figures[name] = timed(lambda model=model, signal=signal: model.fit(signal))[1]
+        assert history == "auto" or model.history_ == HISTORY * RATE
+        model.save(Path(folder, name))
+    return figures
+
+
+def one_push(folder: str) -> dict[str, Any]:
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    import patchloom
+
+    model, signal = patchloom.load(folder), pump(HISTORY + 20)
+    history, live, pushes, recomputes = signal[:, : HISTORY * RATE], model.stream(), [], []
+    live.push(history)
+    for index, patch in enumerate(np.split(signal[:, HISTORY * RATE :], 20 * RATE // PATCH, 1)):
+        pushes.append(timed(lambda patch=patch: live.push(patch))[1])
+        if index % 400 == 0:
+            recomputes.append(timed(lambda: model.annotate(history))[1])
+    return {"push": np.median(pushes), "slowest": np.quantile(pushes, 0.99), "recompute": np.median(recomputes)}
+
+
+def many(folder: str) -> dict[str, Any]:
+    """How many streams are kept up with: 100 ms over the mean time that a stream's chunk takes."""
+    import patchloom
+
+    model, signal = patchloom.load(folder), pump(HISTORY + 5)
+    history, chunks = signal[:, : HISTORY * RATE], np.split(signal[:, HISTORY * RATE :], 50, 1)
+    apart, together = [model.stream() for _ in range(STREAMS)], model.stream(STREAMS)
+    for live in apart:
+        live.push(history)
+    for part in np.split(history, HISTORY, 1):
+        together.push(np.stack([part] * STREAMS))
+    seconds = {
+        "apart": timed(lambda: [live.push(chunk) for chunk in chunks for live in apart])[1],
+        "together": timed(lambda: [together.push(np.stack([chunk] * STREAMS)) for chunk in chunks])[1],
+    }
+    return {name: 5 * STREAMS / took for name, took in seconds.items()}
+
+
+def endurance(folder: str) -> dict[str, Any]:
+    import psutil
+
+    import patchloom
+
+    live, chunks, tenths = patchloom.load(folder).stream(), np.split(pump(10), 100, 1), []
+    for _ in range(10):
+        took = timed(lambda: sum(len(live.push(chunks[index % 100])) for index in range(10**7 // CHUNK + 1)))
+        tenths.append([took[1] / took[0], psutil.Process().memory_info().rss / 2**20])
+    return {"second": tenths[1], "last": tenths[-1], "samples": live.received}
+
+
+def command(folder: str) -> dict[str, Any]:
+    text = pd.DataFrame(pump(120).T, columns=["radial"]).to_csv(index=False).encode()
+    arguments = [sys.executable, "-m", "patchloom", "stream", folder]
+    start = timed(lambda: subprocess.run(arguments, input=b"", check=True, capture_output=True))[1]
+    done, took = timed(lambda: subprocess.run(arguments, input=text, check=True, capture_output=True))
+    assert json.loads(done.stdout.splitlines()[-1])["end"] == 120
+    return {"start": start, "speed": 120 / took}
+
+
+def report(data: Path, scratch: Path) -> str:
+    fits = measure(fit, scratch)
+    columns = []
+    for name in fits:
+        push, kept, piped = (measure(contender, scratch / name) for contender in (one_push, many, command))
+        flat = measure(endurance, scratch / name)
+        column = {
+            "fit on 90 s": f"{fits[name]:.1f} s",
+            "one patch through `push`, one core": f"{push['push'] * 1e3:.2f} ms",
+            "its 99th percentile": f"{push['slowest'] * 1e3:.2f} ms",
+            "recomputing 60 s, one core": f"{push['recompute'] * 1e3:.0f} ms ({push['recompute'] / push['push']:.0f}× as long)",
+            "streams kept up with, each on its own": f"{kept['apart']:.0f}",
+            f"the same in batches of {STREAMS}": f"{kept['together']:.0f}",
+            "a row, after 10 and 90 million samples": f"{flat['second'][0] * 1e6:.0f} µs, {flat['last'][0] * 1e6:.0f} µs",
+            "memory, at 20 and 100 million samples": f"{flat['second'][1]:.0f} MiB, {flat['last'][1]:.0f} MiB",
+            "`patchloom stream` on 120 s of CSV": f"{piped['speed']:.0f}× real time, with {piped['start']:.1f} s of start-up",
+        }
+        columns.append(column)
+    return markdown(["history", "60 s", "default (0.32 s)"], [[name, *(own[name] for own in columns)] for name in column])
