@@ -1,8 +1,10 @@
 """HAPT on unseen people, beside aeon's MiniRocket and tsai's InceptionTime."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
+from unittest.mock import MagicMock
 
 import numpy as np
 import pandas as pd
@@ -52,6 +54,10 @@ def minirocket(path: str, seed: int) -> dict[str, Any]:
 
 
 def inception_time(path: str, seed: int) -> dict[str, Any]:
+    # tsai imports torchvision for its image transforms, which are not used here.
+    sys.modules.update(
+        dict.fromkeys(["torchvision", "torchvision.models", "torchvision.transforms.functional"], MagicMock())
+    )
     from tsai.basics import TSClassification, TSClassifier, TSStandardize
 
     data = dict(np.load(path))

@@ -28,7 +28,7 @@ def peer_python() -> Path:
         subprocess.run(
             [*pip, "install", "-c", ROOT / "constraints.txt", "-r", ROOT / "benchmarks/peers.txt"], check=True
         )
-        # tsai brings torchvision but does not use it, and it fails to import beside a CPU-only torch.
+        # tsai brings torchvision, which fails to import beside a CPU-only torch.
         subprocess.run([*pip, "uninstall", "--yes", "torchvision"], check=True)
         (folder / "ready").touch()
     return python
