@@ -10,7 +10,14 @@ from pathlib import Path
 from benchmarks import basics, classification, detection, forecasting, images, streams
 from benchmarks.harness import ROOT
 
-SUITES = {"forecasting": forecasting, "classification": classification, "detection": detection, "streams": streams, "images": images, "basics": basics}
+SUITES = {
+    "forecasting": forecasting,
+    "classification": classification,
+    "detection": detection,
+    "streams": streams,
+    "images": images,
+    "basics": basics,
+}
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 

@@ -76,7 +76,8 @@ def endurance(folder: str) -> dict[str, Any]:
     for _ in range(10):
         took = timed(lambda: sum(len(live.push(chunks[index % 100])) for index in range(10**7 // CHUNK + 1)))
         tenths.append([took[1] / took[0], psutil.Process().memory_info().rss / 2**20])
-    return {"second": tenths[1], "last": tenths[-1], "samples": live.received}
+    rows, memory = zip(tenths[1], tenths[-1], strict=True)
+    return {"rows": rows, "memory": memory}
 
 
 def command(folder: str) -> dict[str, Any]:
@@ -94,16 +95,20 @@ def report(data: Path, scratch: Path) -> str:
     for name in fits:
         push, kept, piped = (measure(contender, scratch / name) for contender in (one_push, many, command))
         flat = measure(endurance, scratch / name)
+        ratio = push["recompute"] / push["push"]
         column = {
             "fit on 90 s": f"{fits[name]:.1f} s",
             "one patch through `push`, one core": f"{push['push'] * 1e3:.2f} ms",
             "its 99th percentile": f"{push['slowest'] * 1e3:.2f} ms",
-            "recomputing 60 s, one core": f"{push['recompute'] * 1e3:.0f} ms ({push['recompute'] / push['push']:.0f}× as long)",
+            "recomputing 60 s, one core": f"{push['recompute'] * 1e3:.0f} ms ({ratio:.0f}× as long)",
             "streams kept up with, each on its own": f"{kept['apart']:.0f}",
             f"the same in batches of {STREAMS}": f"{kept['together']:.0f}",
-            "a row, after 10 and 90 million samples": f"{flat['second'][0] * 1e6:.0f} µs, {flat['last'][0] * 1e6:.0f} µs",
-            "memory, at 20 and 100 million samples": f"{flat['second'][1]:.0f} MiB, {flat['last'][1]:.0f} MiB",
-            "`patchloom stream` on 120 s of CSV": f"{piped['speed']:.0f}× real time, with {piped['start']:.1f} s of start-up",
+            "a row, after 10 and 90 million samples": ", ".join(f"{row * 1e6:.0f} µs" for row in flat["rows"]),
+            "memory, at 20 and 100 million samples": ", ".join(f"{size:.0f} MiB" for size in flat["memory"]),
+            "`patchloom stream` on 120 s of CSV": f"{piped['speed']:.0f}× real time",
+            "its start-up": f"{piped['start']:.1f} s",
         }
         columns.append(column)
-    return markdown(["history", "60 s", "default (0.32 s)"], [[name, *(own[name] for own in columns)] for name in column])
+    return markdown(
+        ["history", "60 s", "default (0.32 s)"], [[name, *(own[name] for own in columns)] for name in column]
+    )

@@ -48,7 +48,9 @@ def running(rows=6000, seed=0):
 
 
 def timed(table, rate=100):
-    return table.assign(time=pd.Timestamp("2024-03-20") + pd.to_timedelta(np.arange(len(table)) / rate, "s").round("us"))
+    return table.assign(
+        time=pd.Timestamp("2024-03-20") + pd.to_timedelta(np.arange(len(table)) / rate, "s").round("us")
+    )
 
 
 def streamed(live, data, sizes=(97,), flush=True):
@@ -59,8 +61,9 @@ def streamed(live, data, sizes=(97,), flush=True):
         part = slice(start, start := start + size)
         parts.append(live.push(data.iloc[part] if isinstance(data, pd.DataFrame) else data[..., part]))
         if start >= length:
-            parts += [live.flush()] if flush else []
-            return pd.concat([rows for rows in parts if len(rows)] or parts[-1:], ignore_index=True)
+            break
+    parts += [live.flush()] if flush else []
+    return pd.concat([rows for rows in parts if len(rows)] or parts[-1:], ignore_index=True)
 
 
 def assert_same_rows(got, expected):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from itertools import pairwise
 
 import pandas as pd
 import pytest
@@ -120,7 +121,8 @@ def messages(table):
     "content",
     [
         b"".join(LINES),
-        b"\xef\xbb\xbfRig 4 export\r\n\r\n" + TABLE.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n").encode(),
+        b"\xef\xbb\xbfRig 4 export\r\n\r\n"
+        + TABLE.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n").encode(),
         as_json(TABLE, lines=True),
     ],
     ids=["csv", "european", "json"],
@@ -138,10 +140,13 @@ def test_bad_lines_are_skipped_and_noted_sparingly(piped, detector):
     assert (status, "201 malformed" in errors, len(errors.splitlines()) < 6) == (0, True, True)
 
 
-@given(st.lists(st.integers(0, 3000), max_size=30), st.sampled_from([b"".join(LINES[:40]), as_json(TABLE[:20], lines=True)]))
+@given(
+    st.lists(st.integers(0, 3000), max_size=30),
+    st.sampled_from([b"".join(LINES[:40]), as_json(TABLE[:20], lines=True)]),
+)
 def test_bytes_may_be_cut_anywhere(cuts, content):
     reader, bounds = LineReader(lambda count: None), [0, *sorted(cuts), None]
-    parts = [reader.read(content[low:high], last=high is None) for low, high in zip(bounds, bounds[1:], strict=False)]
+    parts = [reader.read(content[low:high], last=high is None) for low, high in pairwise(bounds)]
     whole = LineReader(lambda count: None).read(content, last=True)
     assert_same_rows(pd.concat([part for part in parts if len(part)], ignore_index=True), whole)
 
@@ -203,10 +208,12 @@ def test_mqtt_through_a_broker_restart(broker, start, detector):
     broker.start()
     process.wait_for("listening")
     broker.publish("plant/pump", messages(TABLE[750:]))  # QoS 1 may deliver twice
-    broker.publish("plant/fan", LINES[:1] + [b"".join(LINES[1:])])
+    broker.publish("plant/fan", [LINES[0], b"".join(LINES[1:])])
     rows = parsed(lines + process.rows(150))
     for topic in "plant/pump", "plant/fan":
-        assert_same_rows(rows[rows["topic"] == topic].drop(columns="topic").reset_index(drop=True), detector.annotate(TABLE))
+        assert_same_rows(
+            rows[rows["topic"] == topic].drop(columns="topic").reset_index(drop=True), detector.annotate(TABLE)
+        )
 
 
 def test_the_broker_keeps_messages_between_runs_with_a_state(broker, start, detector, tmp_path):
@@ -218,7 +225,9 @@ def test_the_broker_keeps_messages_between_runs_with_a_state(broker, start, dete
     process.child.send_signal(signal.SIGINT)
     assert process.child.wait(60) == 130
     broker.publish("pump", messages(TABLE[800:]))
-    assert_same_rows(parsed(lines + start(*arguments).follow().rows(50)).drop(columns="topic"), detector.annotate(TABLE))
+    assert_same_rows(
+        parsed(lines + start(*arguments).follow().rows(50)).drop(columns="topic"), detector.annotate(TABLE)
+    )
 
 
 def test_the_queue_is_bounded_and_drops_are_reported(broker, caplog):

@@ -57,7 +57,10 @@ def _replay(detector: Any) -> None:
         worst = rows.loc[rows["score"].idxmax()]
         bar = "#" * min(2 * _BAR, int(_BAR * worst["score"] / detector.threshold_))
         verdict = f"ALARM: look at {worst['channel']}" if worst["alarm"] else "normal"
-        print(f"{end / simulate.RATE:5.2f} s  {bar[:_BAR]:{_BAR}}|{bar[_BAR:]:{_BAR}} {worst['score']:6.1f}  {verdict}", flush=True)
+        print(
+            f"{end / simulate.RATE:5.2f} s  {bar[:_BAR]:{_BAR}}|{bar[_BAR:]:{_BAR}} {worst['score']:6.1f}  {verdict}",
+            flush=True,
+        )
 
 
 def _write_rig(folder: Path) -> None:

@@ -26,7 +26,10 @@ def evaluate(
     """Score a model on data with known answers, beside a simple baseline."""
     loaded = patchloom.load(model, precision=precision, device=device)
     result = patchloom.evaluate(
-        loaded, data, **options.given(label=label, group=group, normal=options.split_list(normal)), **options.reading(command.params)
+        loaded,
+        data,
+        **options.given(label=label, group=group, normal=options.split_list(normal)),
+        **options.reading(command.params),
     )
     print_evaluation(result, json)
     for cause in result.unread:

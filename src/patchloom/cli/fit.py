@@ -166,7 +166,13 @@ def fit_detector(
     dataset = read_faults(data, label, group, labelled=not test, **reading)
     held_out = read_faults(test, label, group, **reading) if test else None
     fitter = _fitter(patchloom.AnomalyDetector, command.params, test=held_out)
-    run(fitter, lambda: fitter.detections(dataset, options.split_list(normal)), dataset.recordings[0].channels, out, json)
+    run(
+        fitter,
+        lambda: fitter.detections(dataset, options.split_list(normal)),
+        dataset.recordings[0].channels,
+        out,
+        json,
+    )
 
 
 def _check_out(out: Path) -> None:

@@ -15,7 +15,9 @@ Progress = Annotated[bool | None, Option(help="Show progress bars. Default: on a
 
 Label = Annotated[str | None, Option(help="The column of labels.")]
 Group = Annotated[str | None, Option(help="The column that names the machine or person; never split across.")]
-Normal = Annotated[str | None, Option(help="For a detector: the labels that are no fault. Default: 0, normal, ok, healthy.")]
+Normal = Annotated[
+    str | None, Option(help="For a detector: the labels that are no fault. Default: 0, normal, ok, healthy.")
+]
 Channels = Annotated[str | None, Option(help="Columns to use, by name or glob: 'acc*,rpm'. 'DE=*_DE_time' renames.")]
 Exclude = Annotated[str | None, Option(help="Columns to leave out, by name or glob.")]
 Missing = Annotated[str | None, Option(help="Values that mean no reading: '-1,ERR'. '' keeps -9999 and the like.")]

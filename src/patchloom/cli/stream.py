@@ -21,10 +21,14 @@ from patchloom.errors import InputError
 def stream(
     command: typer.Context,
     model: options.Model,
-    mqtt: Annotated[str | None, Option(help="Listen to mqtt://[user[:password]@]host[:port]/topic.", metavar="URL")] = None,
+    mqtt: Annotated[
+        str | None, Option(help="Listen to mqtt://[user[:password]@]host[:port]/topic.", metavar="URL")
+    ] = None,
     state: Annotated[Path | None, Option(help="Go on from this file, and keep it up to date.")] = None,
     silence: Annotated[str, Option(help="Report a source that sends nothing usable for this long ('30s').")] = "auto",
-    hop: Annotated[str | None, Option(help="For a forecaster: from one forecast to the next. Default: a sample.")] = None,
+    hop: Annotated[
+        str | None, Option(help="For a forecaster: from one forecast to the next. Default: a sample.")
+    ] = None,
     channels: options.Channels = None,
     missing: options.Missing = None,
     time: options.Time = None,
@@ -59,7 +63,7 @@ def stream(
             service.run(source, lambda rows: write_json_lines(rows, sys.stdout), stops)
         except BrokenPipeError:  # whoever was reading has seen enough
             return
-    if trouble := service.counts + getattr(source, "tally", Counter()):
+    if trouble := service.counts + Counter(getattr(source, "tally", {})):
         tell("in all: " + ", ".join(f"{count:,} {kind}" for kind, count in trouble.items()))
     if stops:
         raise typer.Exit(130)

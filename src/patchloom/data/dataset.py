@@ -119,7 +119,9 @@ def label_key(label: Any) -> str:
 def label_runs(labels: pd.Series) -> pd.DataFrame:
     """From a label for each row to a table of `start`, `end` and `label`."""
     start = np.flatnonzero(np.diff(pd.factorize(labels)[0], prepend=-2))
-    return pd.DataFrame({"start": start, "end": np.append(start[1:], len(labels)), "label": labels.iloc[start].to_numpy()})
+    return pd.DataFrame(
+        {"start": start, "end": np.append(start[1:], len(labels)), "label": labels.iloc[start].to_numpy()}
+    )
 
 
 def one_per_case(name: str, values: Any, count: int) -> np.ndarray:

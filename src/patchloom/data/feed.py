@@ -85,7 +85,9 @@ class Feed:
         if self._order is not None:
             parts.append(self._in_order(np.empty(0), self._nothing[0][0], last=True))
         if self._resampler is not None and self.accepted:
-            parts.append(self._resampler.push(self._nothing[0], None if self._order is None else np.empty(0), last=True))
+            parts.append(
+                self._resampler.push(self._nothing[0], None if self._order is None else np.empty(0), last=True)
+            )
         parts = [(values, times) for values, times in parts if values.shape[-1]]
         if not parts:
             return self._nothing
@@ -99,7 +101,9 @@ class Feed:
         expected = (channels,) if self.count is None else (self.count, channels)
         if values.shape[:-1] != expected:
             axes = "(channels, time)" if self.count is None else "(streams, channels, time)"
-            raise InputError(f"a chunk must have shape {axes} = ({', '.join(map(str, expected))}, n), got {values.shape}")
+            raise InputError(
+                f"a chunk must have shape {axes} = ({', '.join(map(str, expected))}, n), got {values.shape}"
+            )
         if self.options.missing is not None:
             mark_missing(values := values.copy(), self.schema.channels, self.options, SOURCE, from_file=False)
         return values[None] if self.count is None else values
@@ -110,12 +114,14 @@ class Feed:
                 return pd.DataFrame(chunk, index=None if any(map(np.ndim, chunk.values())) else [0])
             chunk = Recording.from_arrays(chunk, ordered=False)
         main = chunk.main
-        if not all(len(own) == len(main) and np.array_equal(own.times, main.times) for own in chunk.streams):
+        if not all(len(own) == len(main) and np.all(own.times == main.times) for own in chunk.streams):
             raise InputError("the channels of a live chunk must share one clock: give each the same times")
         table = pd.DataFrame({name: chunk[name] for name in chunk.channels})
         if main.times is not None:
             dated = chunk.clock.origin is not None
-            return table.assign(time=chunk.clock.stamps(main.times)) if dated else table.assign(**{"time (s)": main.times})
+            return (
+                table.assign(time=chunk.clock.stamps(main.times)) if dated else table.assign(**{"time (s)": main.times})
+            )
         if main.rate and (rate := self.options.rate or self.schema.rate) and not same_rate(main.rate, rate):
             raise InputError(f"the chunk is at {describe_rate(main.rate)}; open the stream with rate={main.rate:g}")
         return table if chunk.named else table.set_axis(range(table.shape[1]), axis=1)
@@ -177,7 +183,9 @@ class Feed:
     def state(self) -> State:
         state = {"accepted": np.array(self.accepted), "tally": np.array([self.tally[kind] for kind in _TROUBLES])}
         if self._first is not None:  # the layout is not stored, but learned again from these rows
-            first = self._first.astype(dict.fromkeys(self._first.columns[self._first.dtypes == object], "str"))
+            first = self._first.astype(
+                dict.fromkeys([name for name, kind in self._first.dtypes.items() if kind.kind == "O"], "str")
+            )
             state |= {"first": as_array(first.to_parquet()), "settled": np.array(self._layout is not None)}
         for name, stage in (("order", self._order), ("resampler", self._resampler)):
             state |= {} if stage is None else nested(name, stage.state())

@@ -118,7 +118,9 @@ def _stack(blocks: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.pad(b, ((0, 0), (0, length - b.shape[1])), constant_values=np.nan) for b in blocks])
 
 
-def _regular(stream: Stream, rate: float, longest_gap: int, causal: bool, source: str) -> tuple[np.ndarray, np.ndarray | None]:
+def _regular(
+    stream: Stream, rate: float, longest_gap: int, causal: bool, source: str
+) -> tuple[np.ndarray, np.ndarray | None]:
     values, times, own = stream.values, stream.times, stream.rate or rate
     if times is not None and len(times) > 1:
         steps = np.diff(times) * own

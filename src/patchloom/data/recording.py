@@ -66,7 +66,9 @@ class Recording:
             raise InputError(f"{self.source} has several channels named {listed(repeated)}; rename them")
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, tuple[ArrayLike, float | ArrayLike]], ordered: bool = True) -> "Recording":
+    def from_arrays(
+        cls, arrays: Mapping[str, tuple[ArrayLike, float | ArrayLike]], ordered: bool = True
+    ) -> "Recording":
         """From `{name: (values, rate in Hz)}` or `{name: (values, times in seconds)}`.
 
         Values are (time,) or (channels, time). A name may end in its unit: "acc (g)". Samples are sorted by time

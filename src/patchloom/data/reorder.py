@@ -33,7 +33,9 @@ class Reorderer:
         self.tally.add("late", len(rows) - len(ordered))
         rows = rows[firsts]
 
-        holes = np.flatnonzero(np.diff(ordered, prepend=ordered[:1] if self.last is None else self.last) * self.rate > GAP_STEPS)
+        holes = np.flatnonzero(
+            np.diff(ordered, prepend=ordered[:1] if self.last is None else self.last) * self.rate > GAP_STEPS
+        )
         holes = holes[holes >= len(rows) - self.allowance]
         sent, waiting = np.split(rows, [holes[0] if len(holes) else len(rows)])
         if len(sent):

@@ -42,7 +42,10 @@ class Attention(nn.Module):
             (query, key), value = rotate(parts[:2], turns).unbind(), parts[2]
         if band is not None:
             if cache is not None:
-                key, value = cache.extend(f"keys.{layer}", key, band - 1), cache.extend(f"values.{layer}", value, band - 1)
+                key, value = (
+                    cache.extend(f"keys.{layer}", key, band - 1),
+                    cache.extend(f"values.{layer}", value, band - 1),
+                )
             mixed = _banded(query, key, value, visible, band)
         else:
             query = query if keep is None else query[:, :, :keep]

@@ -74,12 +74,16 @@ class NextPatchTransformer(nn.Module):
         summary = torch.cat([log_power, moments.share.to(log_power.dtype)], -1)
 
         if self.fused > 1:  # (B, C, N, ·) -> (B, 1, N, D)
-            tokens = (self.shape.project(standard.transpose(1, 2)) + self.summary(summary.transpose(1, 2).flatten(2)))[:, None]
+            tokens = (self.shape.project(standard.transpose(1, 2)) + self.summary(summary.transpose(1, 2).flatten(2)))[
+                :, None
+            ]
             filled = None if mask is None else mask.any(-1).any(1, keepdim=True)
         else:
             tokens = self.shape.project(standard.unsqueeze(-2)) + self.summary(summary)
             filled = None if mask is None else mask.any(-1)
-        if source is None:
+        if self.fused > 1:
+            source = None
+        elif source is None:
             source = torch.arange(x.shape[1], device=x.device).unsqueeze(-1)
         encoded = self.encoder.over_channels(self.sensor_positions(Tokens(tokens, time, source, filled)), False, cache)
         coming = self.head(encoded.values)

@@ -93,7 +93,9 @@ class RunningNorm(nn.Module):
         # A patch's own weight is tiny: it matters only when nothing came before.
         self.register_buffer("weights", torch.cat([decay, decay.new_full((1,), 1e-6)]).double())
 
-    def forward(self, patches: Tensor, mask: Tensor | None = None, cache: Cache | None = None) -> tuple[Tensor, Moments]:
+    def forward(
+        self, patches: Tensor, mask: Tensor | None = None, cache: Cache | None = None
+    ) -> tuple[Tensor, Moments]:
         """(..., N, P) patches, standardised and with 0 where `mask` is False; and each patch's own moments."""
         mean = masked_mean(patches, mask)
         variance = masked_mean((patches - mean).square(), mask)

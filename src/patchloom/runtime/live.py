@@ -50,7 +50,9 @@ class LiveStream:
 
     def restore(self, state: State, source: object) -> None:
         if not np.array_equal(state.get("model", ()), self._identity):
-            raise InputError(f"{source} is the state of another model, or of other stream options; remove it to start anew")
+            raise InputError(
+                f"{source} is the state of another model, or of other stream options; remove it to start anew"
+            )
         self._feed.restore(part("feed", state))
         self._stepper.restore(part("steps", state))
 

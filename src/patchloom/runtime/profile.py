@@ -94,7 +94,9 @@ class Profile:
         if self.slew.any():
             offset[..., LEVEL] = self._from_baseline(offset[..., LEVEL], widening[..., LEVEL], memory, threshold)
         deviation, edge = np.fmax(np.abs(offset) / widening, 0), self.edge[:, None]
-        return np.where(deviation > edge, (deviation - edge) / self.tail[:, None] + _EDGE_SCORE, deviation * (_EDGE_SCORE / edge))
+        return np.where(
+            deviation > edge, (deviation - edge) / self.tail[:, None] + _EDGE_SCORE, deviation * (_EDGE_SCORE / edge)
+        )
 
     def _from_baseline(self, level: np.ndarray, widening: np.ndarray, memory: Memory, threshold: float) -> np.ndarray:
         """The distance from a baseline that follows a drifting level: slowly, and never while that level alarms."""

@@ -39,8 +39,8 @@ class Memory:
 class Steps:
     """How a model answers along a signal.
 
-    `answer` takes the (streams, channels, span + (n - 1) · hop) samples of n steps, and n. It gives its columns with the
-    rows of each stream together.
+    `answer` takes the (streams, channels, span + (n - 1) · hop) samples of n steps, and n. It gives its columns with
+    the rows of each stream together.
     """
 
     answer: Callable[[np.ndarray, int, Memory], Columns]
@@ -80,7 +80,9 @@ class Stepper:
         if len(ends):
             size = max(1, steps.most // len(values))
             pieces = [ends[index : index + size] for index in range(0, len(ends), size)]
-            answers = [steps.answer(values[..., own[0] - steps.span : own[-1]], len(own), self.memory) for own in pieces]
+            answers = [
+                steps.answer(values[..., own[0] - steps.span : own[-1]], len(own), self.memory) for own in pieces
+            ]
             rows = self._table(answers, pieces, values, Timeline(clock, rate, times, first))
         else:
             rows = self._no_rows(values, clock, rate)
@@ -99,7 +101,9 @@ class Stepper:
         answers = [steps.answer(padded, 1, self.memory)]
         return self._table(answers, [np.array([self.seen])], self.recent, Timeline(clock, rate, self.times))
 
-    def _table(self, answers: list[Columns], ends: list[np.ndarray], values: np.ndarray, timeline: Timeline) -> pd.DataFrame:
+    def _table(
+        self, answers: list[Columns], ends: list[np.ndarray], values: np.ndarray, timeline: Timeline
+    ) -> pd.DataFrame:
         tables, streams = [], len(values)
         for columns, end in zip(answers, ends, strict=True):
             count, end = len(end), np.tile(end, streams) if streams > 1 else end

@@ -36,7 +36,7 @@ def traits_of(surprise: Surprise, patch: int, memory: Memory) -> Traits:
     if recent.min() == 1:
         weight.fill(1)
         return Traits(weighted, share, np.zeros(share.shape[::2], bool))
-    warming_up = moving_count(recent.any(1), 2 * WARM_UP) <= WARM_UP
+    warming_up = moving_count((recent > 0).max(1), 2 * WARM_UP) <= WARM_UP
     whole = moving_count(recent == 1, _CONTEXT)[..., -share.shape[-1] :] == _CONTEXT
     weight[..., LEVEL], weight[..., AMPLITUDE] = share, share * (share >= 0.75)
     weight[..., SHAPE:] = (whole & ~warming_up[:, None])[..., None]

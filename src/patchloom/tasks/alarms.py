@@ -51,7 +51,9 @@ def faulty(data: Dataset, normal: Sequence[Any] | None = None) -> np.ndarray:
     keys = labels.dropna().map(label_key).str.casefold() if labels.notna().any() else pd.Series(dtype="str")
     known = keys.isin(_NORMAL if normal is None else [label_key(label).casefold() for label in normal])
     if len(keys) and not known.any() and (normal is not None or keys.nunique() > 1) and not _leaves_time_free(data):
-        raise InputError(f"none of the labels {listed(labels.dropna().unique())} means normal running; name it with normal")
+        raise InputError(
+            f"none of the labels {listed(labels.dropna().unique())} means normal running; name it with normal"
+        )
     return (~known).reindex(labels.index, fill_value=False).to_numpy(bool)
 
 
@@ -91,7 +93,9 @@ def evaluate_detector(
         bridge = _CALM_STEPS * round(model.stride_ * rate / (model.rate_ or rate))
         for name, alarm in (("model", scores[rows] > model.threshold_), ("baseline", np.ones(len(rows), bool))):
             tally = _tally(truth[rows], alarm, seconds, known if name == "model" else seconds, bridge)
-            tallies.append({"who": name, "group": groups.get(index), "normal_time": (~truth[rows]).sum() / rate, **tally})
+            tallies.append(
+                {"who": name, "group": groups.get(index), "normal_time": (~truth[rows]).sum() / rate, **tally}
+            )
         trained_on += seen and starts is None
 
     table = pd.DataFrame(tallies)
@@ -106,11 +110,16 @@ def evaluate_detector(
         result.per_group = pd.DataFrame.from_dict(by_group, orient="index").rename_axis("group")
     if faults := own["events"].sum():
         unit = "seconds" if timed else "samples"
-        result.notes.append(f"delay is the median over the {sum(map(len, own['delays'])):,} of {faults:,} faults caught, in {unit}; below 0 it is lead time")
+        result.notes.append(
+            f"delay is the median over the {sum(map(len, own['delays'])):,} of {faults:,} faults caught, "
+            f"in {unit}; below 0 it is lead time"
+        )
     else:
         result.notes.append("no fault is labelled in this data, so only false alarms are scored")
     if trained_on:
-        result.notes.append(f"{trained_on:,} of these {len(data.recordings):,} recordings begin with data trained on, so this score flatters")
+        result.notes.append(
+            f"{trained_on:,} of these {len(data.recordings):,} recordings were trained on, so this score flatters"
+        )
     return result
 
 

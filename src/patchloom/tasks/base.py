@@ -18,10 +18,10 @@ from torch import Tensor, nn
 
 from patchloom.data.dataset import Dataset
 from patchloom.data.feed import Feed
-from patchloom.data.readers.datasets import as_dataset, read_cases
-from patchloom.data.readers.paths import are_paths
 from patchloom.data.lengths import Length, describe_length, to_samples
+from patchloom.data.readers.datasets import as_dataset, read_cases
 from patchloom.data.readers.options import ReadOptions
+from patchloom.data.readers.paths import are_paths
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus, Windows
@@ -127,7 +127,9 @@ class SensorModel(BaseEstimator):
         """How the model answers along a signal."""
         raise NotImplementedError
 
-    def stream(self, count: int | None = None, *, state: str | os.PathLike[str] | None = None, **options: Any) -> LiveStream:
+    def stream(
+        self, count: int | None = None, *, state: str | os.PathLike[str] | None = None, **options: Any
+    ) -> LiveStream:
         """Start a live stream, or go on from the file `state`. Options are those of `read`.
 
         With `count`, that many streams run in step as one batch, and a chunk is (streams, channels, time).
@@ -231,7 +233,9 @@ class SensorModel(BaseEstimator):
         band = -(-self._length("history", automatic * self.stride_, self.rate_, rpm) // self.stride_)
         if band > max(room, automatic):
             band = max(room, automatic)
-            note(f"history is cut to {describe_length(band * self.stride_, self.rate_)}: the training data shows no more")
+            note(
+                f"history is cut to {describe_length(band * self.stride_, self.rate_)}: the training data shows no more"
+            )
         return band
 
     def _tokens(self, length: int) -> int:

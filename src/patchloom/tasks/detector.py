@@ -178,7 +178,12 @@ class AnomalyDetector(SensorModel):
         return corpus, schema, _short_term_spread(corpus.samples, 16 * self.stride_, schema).tolist()
 
     def _measure(
-        self, network: NextPatchTransformer, scaled: Callable[..., Tensor], corpus: Corpus, cuts: np.ndarray, tolerance: Tolerance
+        self,
+        network: NextPatchTransformer,
+        scaled: Callable[..., Tensor],
+        corpus: Corpus,
+        cuts: np.ndarray,
+        tolerance: Tolerance,
     ) -> None:
         """Set the profile and the threshold. The network was trained up to the cuts, so its errors count from there."""
         stride, most, recordings, held_out = self.stride_, self._most_steps() * self.stride_, [], []
@@ -194,7 +199,10 @@ class AnomalyDetector(SensorModel):
         if sum(map(np.count_nonzero, held_out)) < WARM_UP:
             raise InputError("the end of the normal data, which sets the threshold, is nearly empty; cut that part off")
         profile = Profile.measure(recordings)
-        scores = [profile.scores(own, Memory(), np.inf)[0].max((0, 2))[rows] for own, rows in zip(recordings, held_out, strict=True)]
+        scores = [
+            profile.scores(own, Memory(), np.inf)[0].max((0, 2))[rows]
+            for own, rows in zip(recordings, held_out, strict=True)
+        ]
         self.threshold_, self.supported_ = tolerance.threshold(np.concatenate(scores), (1 / profile.span).sum())
         self.profile_ = profile.to_dict()
         if (blind := ~np.any([own[1, 0, :, :, SHAPE].any(1) for own in recordings], 0)).any():
@@ -236,7 +244,9 @@ class AnomalyDetector(SensorModel):
         self.check_fitted()
         signal = self.schema_.conform(as_recording(recording, ReadOptions(**self.reading())), self._longest_gap)
         if len(signal) < self.stride_:
-            raise InputError(f"{signal.recording.source} has {len(signal):,} samples, fewer than one step of {self.stride_:,}")
+            raise InputError(
+                f"{signal.recording.source} has {len(signal):,} samples, fewer than one step of {self.stride_:,}"
+            )
         self.schema_.check_scale(signal.values.T)
         return signal
 
@@ -274,7 +284,9 @@ class AnomalyDetector(SensorModel):
         signal = self._signal(recording)
         lacking = -len(signal) % self.stride_
         values = np.pad(signal.values, ((0, 0), (0, lacking)), constant_values=np.nan) if lacking else signal.values
-        scores = Stepper(self._stepping()).whole(replace(signal, values=values, times=None))["score"].to_numpy(copy=True)
+        scores = (
+            Stepper(self._stepping()).whole(replace(signal, values=values, times=None))["score"].to_numpy(copy=True)
+        )
         if lacking and not np.isnan(scores[-1]):  # a part of a patch has no shape, so the last verdict on that stands
             scores[-1] = np.fmax(scores[-1], scores[-2])
         rows = np.arange(len(signal.recording))

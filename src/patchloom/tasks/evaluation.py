@@ -65,7 +65,9 @@ def _with_faults(data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Dat
         return Dataset(recordings, y, groups)
     labels = [y] if np.ndim(next(iter(y), 0)) == 0 else list(y)
     if [len(own) for own in labels] != (lengths := [len(recording) for recording in recordings]):
-        raise InputError(f"y needs a label for each of the {listed(lengths)} samples, but has {listed(map(len, labels))}")
+        raise InputError(
+            f"y needs a label for each of the {listed(lengths)} samples, but has {listed(map(len, labels))}"
+        )
     return Dataset(recordings, [label_runs(pd.Series(own)) for own in labels], groups)
 
 

@@ -118,8 +118,7 @@ class Fitter:
         horizon, rate = self.template.resolve_horizon(recordings)
         rows = [round(horizon * (each.rate / rate if rate and each.rate else 1)) for each in recordings]
         starts = [
-            len(each) - max(round(len(each) * _TEST_SHARE), least)
-            for each, least in zip(recordings, rows, strict=True)
+            len(each) - max(round(len(each) * _TEST_SHARE), least) for each, least in zip(recordings, rows, strict=True)
         ]
         if max(start - 2 * least for start, least in zip(starts, rows, strict=True)) < 5:
             raise InputError(

@@ -11,7 +11,12 @@ from patchloom.store.folder import is_model, open_model
 from patchloom.store.hub import locate
 
 # A folder chooses among these, and can never name anything else to import.
-_SENSOR_MODELS = {"classifier": "Classifier", "regressor": "Regressor", "forecaster": "Forecaster", "detector": "AnomalyDetector"}
+_SENSOR_MODELS = {
+    "classifier": "Classifier",
+    "regressor": "Regressor",
+    "forecaster": "Forecaster",
+    "detector": "AnomalyDetector",
+}
 
 
 def load(name: str | os.PathLike[str], *, precision: str = "auto", device: str = "auto") -> Any:

@@ -272,7 +272,9 @@ class WindowModel(SensorModel):
         scaled, device, tokens = self._scaling(network), network.head.weight.device, network.count
 
         def columns(embeddings: np.ndarray, present: np.ndarray, warming_up: np.ndarray) -> Columns:
-            return _where(self._columns(self._answers(embeddings)), present.ravel()) | {"warming_up": warming_up.ravel()}
+            return _where(self._columns(self._answers(embeddings)), present.ravel()) | {
+                "warming_up": warming_up.ravel()
+            }
 
         def by_window(samples: np.ndarray, steps: int, memory: Memory) -> Columns:
             windows = Windows.along(samples, window, steps)

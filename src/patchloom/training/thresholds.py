@@ -48,7 +48,9 @@ class Tolerance:
         allowed = self.per_step * len(scores)
         if allowed >= _ENOUGH:
             by_share = self.share is not None
-            return float(np.quantile(scores, 1 - (self.share or 0)) if by_share else peaks[min(int(allowed), len(peaks) // 2)]), True
+            return float(
+                np.quantile(scores, 1 - (self.share or 0)) if by_share else peaks[min(int(allowed), len(peaks) // 2)]
+            ), True
 
         # Beyond the data, the peaks' tail is taken as exponential: at their own slope, or a score's, if they are few.
         top = peaks[: int(np.clip(len(peaks) // 4, 2, 50))]
@@ -59,7 +61,9 @@ class Tolerance:
             f"the {held} of held-out normal data is too short to support this rate of false alarms, which takes "
             f"{needed}; the threshold is extrapolated"
         )
-        return float(max(extrapolated, np.log(chances / self.per_step), peaks[min(int(allowed), len(peaks) - 1)])), False
+        return float(
+            max(extrapolated, np.log(chances / self.per_step), peaks[min(int(allowed), len(peaks) - 1)])
+        ), False
 
     def _length(self, steps: float) -> str:
         return f"{steps:,.0f} steps" if self.step_seconds is None else describe_duration(steps * self.step_seconds)

@@ -115,7 +115,9 @@ class Layout:
         else:
             timed = np.isfinite(instants)
             seconds = instants.copy()
-            seconds[timed] = np.unwrap(np.concatenate([instants[timed][:1] if near is None else [near], instants[timed]]), period=_DAY)[1:]
+            seconds[timed] = np.unwrap(
+                np.concatenate([instants[timed][:1] if near is None else [near], instants[timed]]), period=_DAY
+            )[1:]
         return values, seconds, unread | ~np.isfinite(seconds)
 
     def _instants(self, table: pd.DataFrame) -> "np.ndarray | pd.DatetimeIndex":

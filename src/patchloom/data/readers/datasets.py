@@ -154,7 +154,9 @@ def read_labelled_images(source: Sequence[PathLike], label: str | None) -> tuple
     return list(folders), list(folders.values())
 
 
-def _read_labelled(source: Any, label: str | None, group: str | None, options: ReadOptions, optional_label: bool = False) -> Dataset:
+def _read_labelled(
+    source: Any, label: str | None, group: str | None, options: ReadOptions, optional_label: bool = False
+) -> Dataset:
     # A file named twice would be on both sides of a split.
     files = list({file.resolve(): file for file in find_files(source, TABLE_SUFFIXES)}.values())
     if (

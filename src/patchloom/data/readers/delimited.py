@@ -65,7 +65,9 @@ def read_delimited(path: Path, text_columns: Collection[str] = ()) -> pd.DataFra
     body = text[sum(map(len, lines[: dialect.skipped])) :]
     body = _unpadded(body) if dialect.delimiter == " " and any(_unpadded(line) != line for line in lines) else body
     names = dialect.names or [""] * len(dialect.kinds)
-    as_text = [kind == "date" or name.casefold() in text_columns for name, kind in zip(names, dialect.kinds, strict=True)]
+    as_text = [
+        kind == "date" or name.casefold() in text_columns for name, kind in zip(names, dialect.kinds, strict=True)
+    ]
     table = _parse(path, body, dialect.delimiter, dialect.decimal, as_text)
     table.columns = dialect.names or range(len(names))
     return table
@@ -87,7 +89,9 @@ def sniff(lines: list[str], source: object) -> Dialect:
     if layout.first_row >= len(rows) or not any(map(any, rows[layout.first_row :])):
         raise InputError(f"{source} has a header but no rows")
     decimal = _decimal_mark(source, list(rows[layout.first_row :]), layout, delimiter)
-    return Dialect(delimiter, decimal, layout.names, layout.kinds, row_ends[layout.first_row - 1] if layout.first_row else 0)
+    return Dialect(
+        delimiter, decimal, layout.names, layout.kinds, row_ends[layout.first_row - 1] if layout.first_row else 0
+    )
 
 
 def holds_numbers(line: str) -> bool:

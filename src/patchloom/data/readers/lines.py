@@ -60,7 +60,10 @@ class LineReader:
         if sum(map(holds_numbers, text[-2:])) < 2 and len(head) < HEAD_LINES and not last:
             return []
         # Only a header needs its letters right; noise in a line of numbers must not decide the encoding.
-        text = [own if holds_numbers(own) or line.isascii() else decode_bytes(line, SOURCE) for line, own in zip(head, text, strict=True)]
+        text = [
+            own if holds_numbers(own) or line.isascii() else decode_bytes(line, SOURCE)
+            for line, own in zip(head, text, strict=True)
+        ]
         self._format = sniff([f"{line}\n" for line in text], SOURCE)
         self._head = head
         return lines[self._format.skipped :]
@@ -79,7 +82,9 @@ class LineReader:
                 arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(body) + 1),
                 arrow_csv.ParseOptions(delimiter=dialect.delimiter, invalid_row_handler=lambda row: "skip"),
                 arrow_csv.ConvertOptions(
-                    column_types={name: pa.string() for name, kind in zip(names, dialect.kinds, strict=True) if kind == "date"},
+                    column_types={
+                        name: pa.string() for name, kind in zip(names, dialect.kinds, strict=True) if kind == "date"
+                    },
                     null_values=NOT_AVAILABLE,
                     decimal_point=dialect.decimal,
                 ),
@@ -101,7 +106,11 @@ class LineReader:
         return table.reindex(columns=list(self._keys))
 
     def state(self) -> State:
-        texts = {"partial": bytes(self._partial), "head": b"\n".join(self._head), "keys": json.dumps(list(self._keys)).encode()}
+        texts = {
+            "partial": bytes(self._partial),
+            "head": b"\n".join(self._head),
+            "keys": json.dumps(list(self._keys)).encode(),
+        }
         return {name: as_array(text) for name, text in texts.items()} | {"settled": np.array(self._format is not None)}
 
     def restore(self, state: State) -> None:

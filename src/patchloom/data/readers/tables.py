@@ -83,7 +83,11 @@ def choose_channels(
     table: pd.DataFrame, candidates: list[str], options: ReadOptions, source: str, take_all: bool = False
 ) -> dict[str, str]:
     """The columns that are channels, each with its name as one."""
-    sensors = candidates if options.channels or take_all else [name for name in candidates if _is_sensor(name, table, options)]
+    sensors = (
+        candidates
+        if options.channels or take_all
+        else [name for name in candidates if _is_sensor(name, table, options)]
+    )
     chosen = options.choose(candidates, sensors, source)
     if not chosen:
         raise InputError(f"{source} has no column of numbers to use as a channel; it has {listed(table.columns)}")
@@ -104,7 +108,11 @@ def marks_anomalies(name: str, table: pd.DataFrame) -> bool:
 
 def _is_sensor(name: str, table: pd.DataFrame, options: ReadOptions) -> bool:
     column = table[name]
-    if _NOT_A_SENSOR.fullmatch(name.casefold()) or re.fullmatch(r".*[a-z](Id|ID)", name) or marks_anomalies(name, table):
+    if (
+        _NOT_A_SENSOR.fullmatch(name.casefold())
+        or re.fullmatch(r".*[a-z](Id|ID)", name)
+        or marks_anomalies(name, table)
+    ):
         return False
     if column.dtype.kind not in "biuf":
         return is_numeric(column, options)

@@ -149,7 +149,9 @@ def _not_a_date(column: pd.Series, row: int, name: str, source: str) -> InputErr
     )
 
 
-def date_format(column: pd.Series, name: str, options: ReadOptions, source: str, live: bool = False) -> DateFormat | None:
+def date_format(
+    column: pd.Series, name: str, options: ReadOptions, source: str, live: bool = False
+) -> DateFormat | None:
     """How a column spells its dates; None if it holds plain numbers, durations or times of day."""
     if column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype):
         return DateFormat("native")

@@ -38,10 +38,18 @@ class Subscription:
         try:  # no message quotes the URL: whatever is wrong with it, it may hold a password
             parts = urlsplit(url, allow_fragments=False)
             host, port = parts.hostname, parts.port or {"mqtt": 1883, "mqtts": 8883}[parts.scheme]
-            if parts.scheme not in ("mqtt", "mqtts") or not host or not parts.path[1:] or parts.query or "@" in parts.path:
+            if (
+                parts.scheme not in ("mqtt", "mqtts")
+                or not host
+                or not parts.path[1:]
+                or parts.query
+                or "@" in parts.path
+            ):
                 raise ValueError
         except (ValueError, KeyError):
-            raise InputError(f"the MQTT URL must be {_FORM}; write / ? @ in a password or topic as %2F %3F %40") from None
+            raise InputError(
+                f"the MQTT URL must be {_FORM}; write / ? @ in a password or topic as %2F %3F %40"
+            ) from None
         self.topic, self.broker, self.tally = unquote(parts.path[1:]), f"{host}:{port}", Tally(_TROUBLES)
         self._messages, self._room = deque[tuple[str, bytes]](), queue_bytes
         self._changed, self._answered = threading.Condition(), threading.Event()
@@ -67,7 +75,9 @@ class Subscription:
         try:
             client.connect(host, port, keepalive=15, clean_start=False, properties=self._session)
         except (OSError, ValueError) as error:
-            raise InputError(f"cannot reach the broker at {self.broker}: {getattr(error, 'strerror', None) or error}") from None
+            raise InputError(
+                f"cannot reach the broker at {self.broker}: {getattr(error, 'strerror', None) or error}"
+            ) from None
         client.loop_start()
         if not self._answered.wait(_PATIENCE) or self._refusal:
             list(self.close())
@@ -87,7 +97,10 @@ class Subscription:
             self._refuse(f"refused the topic {self.topic}: {reasons[0]}")
         else:
             self._answered.set()
-            note(f"listening to {self.topic} at {self.broker}" + (f" again ({lost})" if (lost := self.tally["lost"]) else ""))
+            note(
+                f"listening to {self.topic} at {self.broker}"
+                + (f" again ({lost})" if (lost := self.tally["lost"]) else "")
+            )
 
     def _refuse(self, cause: str) -> None:
         if self._answered.is_set():
@@ -139,4 +152,6 @@ def _size(payload: bytes) -> int:
 def _as_lines(payload: bytes) -> bytes:
     """One JSON value spread over several lines becomes one line."""
     text = payload.strip()
-    return (text.replace(b"\n", b" ").replace(b"\r", b" ") if text[1:2] in (b"\n", b"\r") and text[:1] in b"{[" else text) + b"\n"
+    return (
+        text.replace(b"\n", b" ").replace(b"\r", b" ") if text[1:2] in (b"\n", b"\r") and text[:1] in b"{[" else text
+    ) + b"\n"

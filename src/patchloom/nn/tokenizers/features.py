@@ -18,7 +18,13 @@ class FeatureTokenizer(nn.Module):
     """
 
     def __init__(
-        self, kind: str, patch: int, width: int, stride: int | None = None, channels: int | None = None, memory: int | None = None
+        self,
+        kind: str,
+        patch: int,
+        width: int,
+        stride: int | None = None,
+        channels: int | None = None,
+        memory: int | None = None,
     ) -> None:
         super().__init__()
         self.fused = channels is not None

@@ -32,7 +32,7 @@ def cut(x: Tensor, patch: int, stride: int, pad: Pad) -> Patches:
 
 
 def cut_causal(x: Tensor, patch: int, stride: int, cache: Cache | None = None) -> Patches:
-    """A patch for each whole stride, on a grid that starts at the first sample. Each depends on its own samples alone."""
+    """A patch for each whole stride, on a grid from the first sample. Each depends on its own samples alone."""
     count, left_over = divmod(x.shape[-1], stride)
     if not count or (left_over and cache is not None):
         raise InputError(f"a causal model takes whole strides of {stride} samples, got {x.shape[-1]} samples")
