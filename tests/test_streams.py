@@ -83,7 +83,7 @@ def test_a_streamed_forecast_is_the_forecast_from_that_moment(forecaster, sizes)
     rows = streamed(forecaster.stream(hop=50), table, sizes)
     assert rows["origin"].nunique() == (800 - forecaster.context_) // 50 + 1
     for origin, own in rows.groupby("origin"):
-        expected = forecaster.predict(table[table["date"] <= origin]).reset_index()
+        expected = forecaster.predict(table[table["date"] <= origin])
         assert_same_rows(own[list(expected)].reset_index(drop=True), expected)
 
 
