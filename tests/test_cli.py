@@ -40,7 +40,7 @@ def test_classify_from_files_to_answers(cli, rig):
         assert expected in output
 
     windows = frame(cli("predict", "model", "run1.csv")[1])
-    assert list(windows) == ["path", "start", "end", "label", "probability"]
+    assert list(windows) == ["path", "start", "end", "label", "probability", "warming_up"]
     assert (len(windows), set(windows["label"]), windows["end"].iloc[-1]) == (24, {"fast"}, 8)
     assert frame(cli("predict", "model", "runs.csv")[1])["label"].tolist() == ["slow", "fast"] * 4
 

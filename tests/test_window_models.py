@@ -121,7 +121,7 @@ def test_annotate_uses_the_recordings_timestamps_and_gives_no_label_in_a_gap(cla
     stamps = pd.date_range("2024-01-01", periods=128, freq="20ms", tz="UTC")
     recording = table(np.hstack([X_NEW[0], X_NEW[1]])).set_index(stamps[:64].append(stamps[64:] + pd.Timedelta("1h")))
     rows = classifier.annotate(recording)
-    assert list(rows) == ["start", "end", "label", "probability"]
+    assert list(rows) == ["start", "end", "label", "probability", "warming_up"]
     assert rows.iloc[0].tolist()[:3] == [stamps[0], stamps[64], "slow"]
     assert rows.iloc[-1].tolist()[::2] == [stamps[63] + pd.Timedelta("1h"), "fast"]
     assert (rows["end"] - rows["start"] == pd.Timedelta("1.28s")).all()

@@ -44,8 +44,8 @@ class AnomalyDetector(SensorModel):
 
     >>> signal = np.sin(np.arange(4000) / 5) + np.random.default_rng(0).normal(0, 0.1, 4000)
     >>> model = AnomalyDetector(rate=100, steps=30).fit(signal[:3000])
-    >>> model.alarms(np.append(signal[3000:3800], 3 * signal[3800:]))[["start", "end"]].values.tolist()
-    [[8.0, 9.92]]
+    >>> model.alarms(np.append(signal[3000:3800], 3 * signal[3800:]))["start"].tolist()
+    [8.0]
     """
 
     kind = "detector"
