@@ -23,11 +23,12 @@ def pump(machine: int, condition: str, seconds: float, seed: int = 0, onset: flo
     resonance, noise, gain = build.uniform(2800, 4200), build.uniform(0.12, 0.2), build.uniform(0.8, 1.25)
     orders = np.array([1, 2, 3, _VANES, 2 * _VANES])
     amplitudes = build.uniform(0.5, 1.5, (2, len(orders))) * [0.3, 0.12, 0.05, 0.2, 0.06]
+    phases = build.random((len(orders), 1))
 
     random = np.random.default_rng([seed, machine, CONDITIONS.index(condition)])
     time = np.arange(round(seconds * RATE)) / RATE
     turns = turning * time + 0.05 * np.sin(2 * np.pi * 0.3 * time) + random.random()
-    signal = amplitudes @ np.sin(2 * np.pi * (orders[:, None] * turns + random.random((len(orders), 1))))
+    signal = amplitudes @ np.sin(2 * np.pi * (orders[:, None] * turns + phases))
     signal += noise * random.standard_normal(signal.shape)
     if condition in _IMPACTS:
         hits = np.diff(np.floor(turns * _IMPACTS[condition]), prepend=np.floor(turns[0] * _IMPACTS[condition]))
