@@ -31,6 +31,7 @@ class Profile:
     looseness: np.ndarray  # how much wider single steps scatter than their mean does
     # (channels,), zero unless the level drifted in normal running
     slew: np.ndarray  # the most that the baseline moves in a step
+    reach: np.ndarray  # the furthest that it ever moves
     leeway: np.ndarray  # how far off the baseline may be at the start, or after a gap
 
     @classmethod
@@ -71,8 +72,10 @@ class Profile:
             tail = np.fmax(np.nanmean(np.where(excess > 0, excess, np.nan), 1), edge * _GAUSSIAN_TAIL)
             doubt = np.sqrt(1 + 4 * span / known)
             edge, tail = (np.where(known >= 8, bound * doubt, _UNWATCHED) for bound in (edge, tail))
-            slew, leeway = _drift(max(recordings, key=lambda own: own.shape[3])[:, 0, :, :, LEVEL])
-        return cls(span, np.nan_to_num(centre), edge, tail, looseness, slew, leeway)
+            slew, leeway, certain = _drift(max(recordings, key=lambda own: own.shape[3])[:, 0, :, :, LEVEL])
+        # Where the drift may be chance, following it for ever would hide slow wear.
+        reach = np.where(certain, _UNWATCHED, 3 * edge[:, LEVEL])
+        return cls(span, np.nan_to_num(centre), edge, tail, looseness, slew, reach, leeway)
 
     def to_dict(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name).tolist() for field in fields(self)}
@@ -81,7 +84,7 @@ class Profile:
     def from_dict(cls, lists: dict[str, Any]) -> "Profile":
         profile = cls(**{name: np.array(values, int if name == "span" else float) for name, values in lists.items()})
         shapes = {name: getattr(profile, name).shape for name in lists}
-        if shapes != {name: profile.span.shape[: 1 if name in ("slew", "leeway") else 2] for name in lists}:
+        if shapes != {name: profile.span.shape[: 1 if name in ("slew", "reach", "leeway") else 2] for name in lists}:
             raise ValueError("the parts of its profile differ in shape")
         if not 1 <= profile.span.min() <= profile.span.max() <= _SPANS[-1]:
             raise ValueError("its profile has an impossible span")
@@ -91,12 +94,22 @@ class Profile:
         """(streams, channels, steps, traits); 0 where a trait is unknown."""
         mean, unknown = smoothed(weighted, self.span, memory)
         offset, widening = mean - self.centre[:, None], 1 + self.looseness[:, None] * unknown
+        stale = self._stale(weighted[..., :SHAPE], offset[..., :SHAPE])
         if self.slew.any():
             offset[..., LEVEL] = self._from_baseline(offset[..., LEVEL], widening[..., LEVEL], memory, threshold)
-        deviation, edge = np.fmax(np.abs(offset) / widening, 0), self.edge[:, None]
+        deviation = np.abs(offset)
+        deviation[..., :SHAPE] -= stale
+        deviation, edge = np.fmax(deviation / widening, 0), self.edge[:, None]
         return np.where(
             deviation > edge, (deviation - edge) / self.tail[:, None] + _EDGE_SCORE, deviation * (_EDGE_SCORE / edge)
         )
+
+    def _stale(self, weighted: np.ndarray, offset: np.ndarray) -> np.ndarray:
+        """The part of a mean's offset that the newest step no longer bears out. Without it an alarm outlasts its cause."""
+        value, weight = weighted
+        newest = value / np.where(weight > 0, weight, np.nan) - self.centre[:, None, :SHAPE]
+        scatter = (self.edge * (1 + self.looseness))[:, None, :SHAPE] / _GAUSSIAN_EDGE
+        return np.fmax((offset - newest) * np.sign(offset) - 1.5 * scatter, 0)
 
     def _from_baseline(self, level: np.ndarray, widening: np.ndarray, memory: Memory, threshold: float) -> np.ndarray:
         """The distance from a baseline that follows a drifting level: slowly, and never while that level alarms."""
@@ -111,24 +124,28 @@ class Profile:
             if end <= level.shape[-1]:
                 known = ~np.isnan(level[..., end - 1])
                 calm = np.where(known, distance[..., end - 1] <= limit * widening[..., end - 1], calm)
-                reach = leeway + self.slew * _FOLLOW_EVERY
-                baseline = baseline + np.where(known & calm, (level[..., end - 1] - baseline).clip(-reach, reach), 0)
+                stride = leeway + self.slew * _FOLLOW_EVERY
+                baseline = baseline + np.where(known & calm, (level[..., end - 1] - baseline).clip(-stride, stride), 0)
+                baseline = baseline.clip(-self.reach, self.reach)
                 leeway = np.where(calm, self.leeway * ~known, leeway)
         phase = np.array((done + level.shape[-1]) % _FOLLOW_EVERY)
         arrays |= {"baseline": baseline, "calm": calm, "leeway": leeway, "phase": phase}
         return distance
 
 
-def _drift(weighted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The slew and the leeway for (2, channels, steps) levels, by how much more their quarters differ than noise."""
+def _drift(weighted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The slew and the leeway for (2, channels, steps) levels, and whether their drift is beyond chance.
+
+    Drift is how much more the four quarters differ than noise explains.
+    """
     _, channels, steps = weighted.shape
     blocks = steps // (4 * _SPANS[0])  # in a quarter
     if blocks < 3:
-        return np.zeros(channels), np.zeros(channels)
+        return np.zeros(channels), np.zeros(channels), np.zeros(channels, bool)
     total, weight = weighted[..., : 4 * blocks * _SPANS[0]].reshape(2, channels, 4 * blocks, -1).sum(-1)
     means = total / weight
     noise = np.nanvar(np.diff(means), 1) / (2 * blocks)
-    drift = np.sqrt(np.nanvar(np.nanmean(means.reshape(channels, 4, blocks), -1), 1, ddof=1) - 3 * noise)
+    drift = np.sqrt(np.nanvar(np.nanmean(means.reshape(channels, 4, blocks), -1), 1, ddof=1) - noise)
     drift = np.where(drift > _LEAST_EDGES[LEVEL], drift, 0)
     share = np.nan_to_num(drift**2 / np.nanvar(means, 1)).clip(max=1)  # of the level's variation that is drift
-    return 4 * drift / (steps / 4), 10 * drift * share
+    return 4 * drift / (steps / 4), 10 * drift * share, drift**2 > 5 * noise
