@@ -73,6 +73,11 @@ class Profile:
             doubt = np.sqrt(1 + 4 * span / known)
             edge, tail = (np.where(known >= 8, bound * doubt, _UNWATCHED) for bound in (edge, tail))
             slew, leeway, certain = _drift(max(recordings, key=lambda own: own.shape[3])[:, 0, :, :, LEVEL])
+            smooth = np.nan_to_num(np.minimum(spread / single, 1)[:, LEVEL] ** 2)
+        # A smooth, drifting level shows only a few of its swings in training, so it gets more room. A noisy one is
+        # followed more slowly, since much of what looks like its drift is noise.
+        tail[:, LEVEL] *= 1 + 2 * smooth**6 * certain
+        slew *= smooth
         # Where the drift may be chance, following it for ever would hide slow wear.
         reach = np.where(certain, _UNWATCHED, 3 * edge[:, LEVEL])
         return cls(span, np.nan_to_num(centre), edge, tail, looseness, slew, reach, leeway)
