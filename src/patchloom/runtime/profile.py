@@ -11,6 +11,7 @@ from patchloom.runtime.steps import Memory
 from patchloom.runtime.traits import AMPLITUDE, LEVEL, PEAK_ERROR, SHAPE, smoothed
 
 _SPANS = (8, 16, 32, 64)  # steps. The longer ones are for a level or amplitude that swings in a slow cycle.
+_LASTING = 32  # steps. Each error is also averaged over this many, for faint faults, if the data holds 8 such spans.
 _EDGE_SCORE = 3.0  # -ln of the 5% of normal values that lie beyond the edge
 _GAUSSIAN_EDGE, _GAUSSIAN_TAIL = 1.96, 1 / 5.2  # the edge in spreads; the mean excess beyond it, in edges
 # Of the level, the amplitude, the peak error, the wave error and a band: however clean a signal, less is no news.
@@ -37,9 +38,13 @@ class Profile:
     @classmethod
     def measure(cls, recordings: Sequence[np.ndarray]) -> "Profile":
         """From the weighted traits of normal recordings, each (2, 1, channels, steps, traits)."""
+        plain = recordings[0].shape[-1]
+        lasting = sum(own[1, 0, :, :, SHAPE].sum(1) for own in recordings).max() >= 8 * _LASTING
+        recordings = [_with_errors_twice(own) for own in recordings] if lasting else recordings
         value, weight = np.concatenate(recordings, 3)[:, 0]
         channels, _, traits = value.shape
-        least = np.array(_LEAST_EDGES)[np.minimum(np.arange(traits), len(_LEAST_EDGES) - 1)]
+        least = np.array(_LEAST_EDGES)[np.minimum(np.arange(plain), len(_LEAST_EDGES) - 1)]
+        least = _with_errors_twice(least)[:traits]
 
         def means(span: np.ndarray, upto: int | None = None) -> tuple[np.ndarray, np.ndarray]:
             parts = [smoothed(own[..., :upto], span, Memory()) for own in recordings]
@@ -54,7 +59,7 @@ class Profile:
             known = (weight > 0).sum(1)
             centre, single = value.sum(1) / weight.sum(1), np.nanstd(value / weight, 1)
             span = np.full((channels, traits), _SPANS[0])
-            span[:, PEAK_ERROR] = 1
+            span[:, PEAK_ERROR], span[:, plain:] = 1, _LASTING
             cost = np.stack([spread_of(*means(np.full((channels, SHAPE), each), SHAPE)) for each in _SPANS])
             for index, each in enumerate(_SPANS):  # averaging noise alone gains the root of the span
                 cost[index] = np.fmax(cost[index], least[:SHAPE] / _GAUSSIAN_EDGE) * each**0.5 * 1.3**index
@@ -97,24 +102,32 @@ class Profile:
 
     def scores(self, weighted: np.ndarray, memory: Memory, threshold: float) -> np.ndarray:
         """(streams, channels, steps, traits); 0 where a trait is unknown."""
-        mean, unknown = smoothed(weighted, self.span, memory)
+        lasting = self.span.shape[1] > weighted.shape[-1]
+        mean, unknown = smoothed(_with_errors_twice(weighted) if lasting else weighted, self.span, memory)
         offset, widening = mean - self.centre[:, None], 1 + self.looseness[:, None] * unknown
-        stale = self._stale(weighted[..., :SHAPE], offset[..., :SHAPE])
+        stale = self._stale(weighted, offset)
         if self.slew.any():
             offset[..., LEVEL] = self._from_baseline(offset[..., LEVEL], widening[..., LEVEL], memory, threshold)
-        deviation = np.abs(offset)
-        deviation[..., :SHAPE] -= stale
-        deviation, edge = np.fmax(deviation / widening, 0), self.edge[:, None]
+        deviation, edge = np.fmax((np.abs(offset) - stale) / widening, 0), self.edge[:, None]
         return np.where(
             deviation > edge, (deviation - edge) / self.tail[:, None] + _EDGE_SCORE, deviation * (_EDGE_SCORE / edge)
         )
 
     def _stale(self, weighted: np.ndarray, offset: np.ndarray) -> np.ndarray:
-        """The part of a mean's offset that the newest step no longer bears out. Without it an alarm outlasts its cause."""
-        value, weight = weighted
+        """The part of a mean's offset that newer steps no longer bear out. Without it an alarm outlasts its cause.
+
+        A level or an amplitude is checked against its newest step, and a lasting error against its short mean. Short
+        means of errors stand, since knocks come and go from step to step.
+        """
+        value, weight = weighted[..., :SHAPE]
         newest = value / np.where(weight > 0, weight, np.nan) - self.centre[:, None, :SHAPE]
-        scatter = (self.edge * (1 + self.looseness))[:, None, :SHAPE] / _GAUSSIAN_EDGE
-        return np.fmax((offset - newest) * np.sign(offset) - 1.5 * scatter, 0)
+        newer = np.concatenate([newest, offset[..., SHAPE : weighted.shape[-1]]], -1)
+        scatter = np.concatenate(
+            [(self.edge * (1 + self.looseness))[:, :SHAPE], self.edge[:, SHAPE : newer.shape[-1]]], -1
+        )
+        if offset.shape != newer.shape:
+            newer, scatter = _with_errors_twice(newer), _with_errors_twice(scatter)
+        return np.fmax((offset - newer) * np.sign(offset) - 1.5 / _GAUSSIAN_EDGE * scatter[:, None], 0)
 
     def _from_baseline(self, level: np.ndarray, widening: np.ndarray, memory: Memory, threshold: float) -> np.ndarray:
         """The distance from a baseline that follows a drifting level: slowly, and never while that level alarms."""
@@ -136,6 +149,10 @@ class Profile:
         phase = np.array((done + level.shape[-1]) % _FOLLOW_EVERY)
         arrays |= {"baseline": baseline, "calm": calm, "leeway": leeway, "phase": phase}
         return distance
+
+
+def _with_errors_twice(traits: np.ndarray) -> np.ndarray:
+    return np.concatenate([traits, traits[..., SHAPE:]], -1)
 
 
 def _drift(weighted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -102,8 +102,8 @@ class AnomalyDetector(SensorModel):
 
     def _check_restored(self) -> None:
         super()._check_restored()
-        expected = len(self.units_), SHAPE + 2 + self.network_.bands.shape[1]
-        if Profile.from_dict(self.profile_).span.shape != expected or len(self.units_) != len(self.channels_):
+        (channels, traits), errors = Profile.from_dict(self.profile_).span.shape, 2 + self.network_.bands.shape[1]
+        if traits - SHAPE not in (errors, 2 * errors) or not channels == len(self.units_) == len(self.channels_):
             raise ValueError("its profile does not match its network")
 
     def fit(self, X: Any, y: None = None) -> Self:
