@@ -71,6 +71,14 @@ def test_a_slow_drift_does_not_flood_it_but_a_jump_on_top_alarms():
     assert model.alarms(table)["channel"].tolist() == ["temperature"]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_slow_wear_on_a_steady_channel_is_not_followed(seed):
+    model, table = AnomalyDetector(steps=5).fit(running(600, seed)), running(60_000, 9)
+    table[FLOW] += np.linspace(0, 8, 60_000)
+    assert set(model.annotate(table)[-200:].query("alarm")["channel"]) >= {FLOW}
+    assert model.predict(table)[-2000:].all()
+
+
 def test_a_constant_channel_is_quiet_until_it_moves():
     model = AnomalyDetector(rate=100, steps=40).fit(running().assign(valve=1.0, spare=0.0))
     table = running(3000, 1).assign(valve=1.0, spare=0.0)

@@ -36,8 +36,12 @@ class Profile:
     leeway: np.ndarray  # how far off the baseline may be at the start, or after a gap
 
     @classmethod
-    def measure(cls, recordings: Sequence[np.ndarray]) -> "Profile":
-        """From the weighted traits of normal recordings, each (2, 1, channels, steps, traits)."""
+    def measure(cls, recordings: Sequence[np.ndarray], seen_spread: np.ndarray) -> "Profile":
+        """From the weighted traits of normal recordings, each (2, 1, channels, steps, traits).
+
+        Their errors are those on held-out steps. `seen_spread` is the `spread_of_steps` with the trained steps too:
+        it flatters the network, but knows of behaviour that the held-out part happens to lack.
+        """
         plain = recordings[0].shape[-1]
         lasting = sum(own[1, 0, :, :, SHAPE].sum(1) for own in recordings).max() >= 8 * _LASTING
         recordings = [_with_errors_twice(own) for own in recordings] if lasting else recordings
@@ -57,7 +61,8 @@ class Profile:
 
         with warnings.catch_warnings(action="ignore"):  # a trait with no values gives NaN, and is not watched
             known = (weight > 0).sum(1)
-            centre, single = value.sum(1) / weight.sum(1), np.nanstd(value / weight, 1)
+            centre = value.sum(1) / weight.sum(1)
+            single = np.fmax(spread_of_steps(recordings), _with_errors_twice(seen_spread)[:, :traits])
             span = np.full((channels, traits), _SPANS[0])
             span[:, PEAK_ERROR], span[:, plain:] = 1, _LASTING
             cost = np.stack([spread_of(*means(np.full((channels, SHAPE), each), SHAPE)) for each in _SPANS])
@@ -114,7 +119,7 @@ class Profile:
         )
 
     def _stale(self, weighted: np.ndarray, offset: np.ndarray) -> np.ndarray:
-        """The part of a mean's offset that newer steps no longer bear out. Without it an alarm outlasts its cause.
+        """The part of a mean's offset that newer steps no longer bear out: an alarm should end with its cause.
 
         A level or an amplitude is checked against its newest step, and a lasting error against its short mean. Short
         means of errors stand, since knocks come and go from step to step.
@@ -149,6 +154,13 @@ class Profile:
         phase = np.array((done + level.shape[-1]) % _FOLLOW_EVERY)
         arrays |= {"baseline": baseline, "calm": calm, "leeway": leeway, "phase": phase}
         return distance
+
+
+def spread_of_steps(recordings: Sequence[np.ndarray]) -> np.ndarray:
+    """Of each channel's traits; NaN for one with no values."""
+    value, weight = np.concatenate(recordings, 3)[:, 0]
+    with warnings.catch_warnings(action="ignore"):
+        return np.nanstd(value / weight, 1)
 
 
 def _with_errors_twice(traits: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Alarms for whatever is unlike normal running."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -13,6 +12,7 @@ from torch import Tensor
 from patchloom.data.dataset import Dataset
 from patchloom.data.grid import Signal
 from patchloom.data.lengths import Length, describe_length
+from patchloom.data.normal import mask_glitches, short_term_spread
 from patchloom.data.readers.options import ReadOptions
 from patchloom.data.readers.recordings import as_recording, as_recordings
 from patchloom.data.recording import Recording
@@ -21,7 +21,7 @@ from patchloom.data.windows import Corpus
 from patchloom.errors import InputError, listed
 from patchloom.feedback import few_notes, note
 from patchloom.nn.next_patch import NextPatchTransformer
-from patchloom.runtime.profile import Profile
+from patchloom.runtime.profile import Profile, spread_of_steps
 from patchloom.runtime.steps import Columns, Memory, Stepper, Steps
 from patchloom.runtime.traits import SHAPE, WARM_UP, Traits, traits_of
 from patchloom.tasks.alarms import events, normal_starts
@@ -173,9 +173,9 @@ class AnomalyDetector(SensorModel):
                 f"{_LEAST_STEPS * self.stride_:,}, and {2 * WARM_UP * self.stride_:,} in one recording; give more "
                 "data or a shorter patch"
             )
-        _mask_glitches(corpus.samples, self.channels_)
+        mask_glitches(corpus.samples, self.channels_)
         schema = self.schema_.measured(corpus.samples)
-        return corpus, schema, _short_term_spread(corpus.samples, 16 * self.stride_, schema).tolist()
+        return corpus, schema, short_term_spread(corpus.samples, 16 * self.stride_, schema).tolist()
 
     def _measure(
         self,
@@ -186,19 +186,22 @@ class AnomalyDetector(SensorModel):
         tolerance: Tolerance,
     ) -> None:
         """Set the profile and the threshold. The network was trained up to the cuts, so its errors count from there."""
-        stride, most, recordings, held_out = self.stride_, self._most_steps() * self.stride_, [], []
+        stride, most, recordings, trained, held_out = self.stride_, self._most_steps() * self.stride_, [], [], []
         for first, last, cut in zip(corpus.offsets[:-1], corpus.offsets[1:], -(-cuts // stride), strict=True):
             values, memory = corpus.samples[first : last - (last - first) % stride].T[None], Memory()
             if values.size:
                 pieces = (values[..., start : start + most] for start in range(0, values.shape[-1], most))
                 parts = [_traits(network, scaled(piece), memory) for piece in pieces]
                 recordings.append(np.concatenate([part.weighted for part in parts], 3))
-                recordings[-1][:, :, :, :cut, SHAPE:] = 0
+                trained.append(recordings[-1][:, :, :, :cut, SHAPE:])
                 usable = np.concatenate([part.share[0].any(0) & ~part.warming_up[0] for part in parts])
                 held_out.append(usable & (np.arange(len(usable)) >= cut))
         if sum(map(np.count_nonzero, held_out)) < WARM_UP:
             raise InputError("the end of the normal data, which sets the threshold, is nearly empty; cut that part off")
-        profile = Profile.measure(recordings)
+        seen_spread = spread_of_steps(recordings)
+        for errors in trained:
+            errors.fill(0)
+        profile = Profile.measure(recordings, seen_spread)
         scores = [
             profile.scores(own, Memory(), np.inf)[0].max((0, 2))[rows]
             for own, rows in zip(recordings, held_out, strict=True)
@@ -316,23 +319,3 @@ def _scaling(schema: Schema, units: list[float], network: NextPatchTransformer) 
 def _traits(network: NextPatchTransformer, x: Tensor, memory: Memory) -> Traits:
     with torch.inference_mode(), few_threads():
         return traits_of(network(x, memory.cache), network.shape.patch, memory)
-
-
-def _mask_glitches(samples: np.ndarray, channels: list[str]) -> None:
-    """A few absurd values in the normal data would stretch its statistics until nothing alarmed."""
-    for name, column in zip(channels, samples.T, strict=True):
-        some = column[:: 1 + len(column) // 100_000]
-        if len(some := some[~np.isnan(some)]):
-            low, high = np.quantile(some, [0.01, 0.99])
-            wild = np.abs(column - (low + high) / 2) > 20 * (high - low)
-            if high > low and 0 < wild.sum() <= max(3, len(column) / 10_000):
-                column[wild] = np.nan
-                note(f"{wild.sum():,} wild values of {name} are not taken as normal")
-
-
-def _short_term_spread(samples: np.ndarray, block: int, schema: Schema) -> np.ndarray:
-    blocks = samples[: len(samples) // block * block].reshape(-1, block, samples.shape[1])
-    with warnings.catch_warnings(action="ignore"):  # an empty block or channel gives NaN
-        spread = np.sqrt(np.nanmean(np.nanvar(blocks[:: 1 + blocks.size // 2**23], 1, np.float64), 0))
-    # For a channel that never moved, any move is news.
-    return np.fmax(spread, schema.scale * np.where(schema.scale == schema.spread, 1e-3, 1e-6))
