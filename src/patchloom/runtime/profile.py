@@ -132,7 +132,7 @@ class Profile:
         )
         if offset.shape != newer.shape:
             newer, scatter = _with_errors_twice(newer), _with_errors_twice(scatter)
-        return np.fmax((offset - newer) * np.sign(offset) - 1.5 / _GAUSSIAN_EDGE * scatter[:, None], 0)
+        return np.fmax((offset - newer) * np.sign(offset) - scatter[:, None] / _GAUSSIAN_EDGE, 0)
 
     def _from_baseline(self, level: np.ndarray, widening: np.ndarray, memory: Memory, threshold: float) -> np.ndarray:
         """The distance from a baseline that follows a drifting level: slowly, and never while that level alarms."""
