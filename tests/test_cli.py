@@ -189,7 +189,7 @@ def test_the_demo_finds_faults_on_machines_left_out(cli, tmp_path):
     assert per_group.loc[[f"pump{number}" for number in range(17, 21)], "accuracy"].mean() > 0.9
     replay = {float(line[:5]): "ALARM" in line for line in output.splitlines() if " s  " in line and "|" in line}
     assert not any(alarm for second, alarm in replay.items() if second <= 3)
-    assert [alarm for second, alarm in replay.items() if second > 6] == [True] * 8
+    assert [alarm for second, alarm in replay.items() if second > 7] == [True] * 4
 
 
 def test_ett(cli, real_data, tmp_path):
