@@ -43,7 +43,7 @@ class Profile:
         it flatters the network, but knows of behaviour that the held-out part happens to lack.
         """
         plain = recordings[0].shape[-1]
-        lasting = sum(own[1, 0, :, :, SHAPE].sum(1) for own in recordings).max() >= 8 * _LASTING
+        lasting = np.sum([own[1, 0, :, :, SHAPE].sum(1) for own in recordings], 0).max() >= 8 * _LASTING
         recordings = [_with_errors_twice(own) for own in recordings] if lasting else recordings
         value, weight = np.concatenate(recordings, 3)[:, 0]
         channels, _, traits = value.shape
