@@ -1,5 +1,7 @@
 """Multi-head self-attention, over all tokens or over a band of the past."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,20 +20,21 @@ class View(NamedTuple):
     band: int | None = None  # causal: a token sees itself and the `band - 1` before it
     cache: Cache | None = None  # holds the keys and values before these tokens
     layer: int = 0  # its place in the cache
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # takes the place of the attention product
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, linear: Callable[[int, int], nn.Module] = nn.Linear) -> None:
         super().__init__()
         self.heads = heads
         self.head_width = width // heads
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
+        self.qkv = linear(width, 3 * width)
+        self.out = linear(width, width)
 
     def forward(self, x: Tensor, view: View | None = None, keep: int | None = None) -> Tensor:
         """(B, N, D) -> (B, keep or N, D)."""
         batch, count, _ = x.shape
-        visible, turns, band, cache, layer = view or View()
+        visible, turns, band, cache, layer, attend = view or View()
         if turns is None:
             query, key, value = (
                 part.reshape(batch, count, self.heads, self.head_width).transpose(1, 2)  # (B, heads, N, head_width)
@@ -49,7 +52,8 @@ class Attention(nn.Module):
             mixed = _banded(query, key, value, visible, band)
         else:
             query = query if keep is None else query[:, :, :keep]
-            mixed = functional.scaled_dot_product_attention(query, key, value, attn_mask=visible)
+            attend = attend or partial(functional.scaled_dot_product_attention, attn_mask=visible)
+            mixed = attend(query, key, value)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 

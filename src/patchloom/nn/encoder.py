@@ -7,6 +7,8 @@ from torch.nn import functional
 from patchloom.errors import MAX_TOKENS, InputError, check_limit
 from patchloom.nn.attention import Attention, View
 from patchloom.nn.cache import Cache
+from patchloom.nn.int8 import Int8Linear
+from patchloom.nn.merging import Merger
 from patchloom.nn.positions import rotary_turns
 from patchloom.nn.tokens import Tokens
 from patchloom.store.configs import EncoderConfig
@@ -27,17 +29,19 @@ class Block(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         width, hidden = config.width, config.hidden or 4 * config.width
+        linear = Int8Linear if config.int8 else nn.Linear
         self.attention_norm = nn.LayerNorm(width, config.norm_eps)
-        self.attention = Attention(width, config.heads)
+        self.attention = Attention(width, config.heads, linear)
         self.attention_scale = LayerScale(width) if config.layer_scale else nn.Identity()
         self.mlp_norm = nn.LayerNorm(width, config.norm_eps)
-        self.expand = nn.Linear(width, hidden)
-        self.contract = nn.Linear(hidden, width)
+        self.expand = linear(width, hidden)
+        self.contract = linear(hidden, width)
         self.mlp_scale = LayerScale(width) if config.layer_scale else nn.Identity()
 
-    def forward(self, x: Tensor, view: View | None = None, keep: int | None = None) -> Tensor:
+    def forward(self, x: Tensor, view: View | None = None, keep: int | None = None, merger: Merger | None = None) -> Tensor:
         attended = self.attention_scale(self.attention(self.attention_norm(x), view, keep))
         x = (x if keep is None else x[:, :keep]) + attended
+        x = x if merger is None else merger.merge(x, self.mlp_norm)
         return x + self.mlp_scale(self.contract(functional.gelu(self.expand(self.mlp_norm(x)))))
 
 
@@ -69,12 +73,17 @@ class Encoder(nn.Module):
                 raise InputError("a rotary encoder needs tokens with a time")
             turns = rotary_turns(tokens.time, self.config.width // self.config.heads, x.dtype)
         visible = self._visible(tokens, cache)
+        merger = Merger(self.config.merge, int(x.shape[1])) if self.config.merge else None
+        if merger is not None and (visible is not None or keep not in (None, 1)):
+            raise InputError("a merging encoder takes no mask, and keeps the place of its first token only")
+        attend = None if merger is None else merger.attend
         for layer, block in enumerate(self.blocks, 1):
-            x = block(x, View(visible, turns, band, cache, layer), keep if layer == self.config.depth else None)
+            view = View(visible, turns, band, cache, layer, attend)
+            x = block(x, view, keep if layer == self.config.depth else None, merger)
         if cache is not None:
             cache.steps += x.shape[1]
         if keep is None:
-            return tokens._replace(values=self.norm(x))
+            return tokens._replace(values=self.norm(x)) if merger is None else Tokens(self.norm(x))
         return Tokens(self.norm(x[:, :keep]), *(None if field is None else field[..., :keep] for field in tokens[1:]))
 
     def _visible(self, tokens: Tokens, cache: Cache | None) -> Tensor | None:

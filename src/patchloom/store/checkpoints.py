@@ -81,7 +81,7 @@ def _saved(saved: SavedModel) -> Checkpoint:
         raise InputError(f"{saved.folder} holds a {saved.kind}, not an image model")
     with reading(saved.folder):
         network, preprocessing = _tuples(saved.config["network"]), _tuples(saved.config["preprocessing"])
-        config = ViTConfig(**{**network, "encoder": EncoderConfig(**network["encoder"])})
+        config = ViTConfig(**{**network, "encoder": EncoderConfig(**_tuples(network["encoder"]))})
         labels = tuple(map(str, saved.config["labels"]))
         return _checked(
             Checkpoint(str(saved.folder), saved.weights, config, Preprocessing(**preprocessing), labels, saved)

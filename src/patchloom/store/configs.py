@@ -16,6 +16,8 @@ class EncoderConfig:
     layer_scale: bool = False
     rotary: bool = False  # rotate queries and keys by `Tokens.time`
     band: int | None = None  # causal: a token attends to itself and the `band - 1` before it
+    merge: tuple[float, ...] = ()  # for each block but the last, the share of the tokens left after its attention
+    int8: bool = False  # for inference only
 
     def __post_init__(self) -> None:
         if min(self.width, self.heads, self.hidden or 1) < 1 or not 0 <= self.depth <= 1024:
@@ -24,6 +26,10 @@ class EncoderConfig:
             check_limit("tokens in one attention span", self.band, MAX_TOKENS, "use a longer patch or less history")
             if self.band < 1:
                 raise InputError(f"a band holds at least the token itself, got {self.band}")
+        if self.merge and (len(self.merge) != self.depth - 1 or not 0 < min(self.merge) <= max(self.merge) <= 1):
+            raise InputError(f"merge needs a share above 0 and up to 1 for each of {self.depth - 1} blocks")
+        if self.merge and (self.rotary or self.band):
+            raise InputError("merged tokens have no place in time, so merge goes with neither rotary nor band")
         if self.width % (self.heads * (2 if self.rotary else 1)):
             kind = "even-sized heads" if self.rotary else "heads"
             raise InputError(f"a width of {self.width} does not divide into {self.heads} {kind}")
