@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from patchloom.nn.int8 import Int8Linear
 
-_BALANCES = (0.4, 0.6, 0.8, 1.0)
-_TRIAL_ROWS = 384
+_BALANCE = 0.6  # 1 gives every input channel the same width
 
 
 def quantised(encoder: nn.Module, run: Callable[[], object], weight_levels: int = 127) -> dict[str, Tensor]:
@@ -32,22 +31,18 @@ def quantised(encoder: nn.Module, run: Callable[[], object], weight_levels: int 
 
 
 def _rounded(linear: nn.Linear, x: Tensor, weight_levels: int) -> Int8Linear:
-    """A wide input channel is narrowed at its weights' cost (Xiao et al., "SmoothQuant", 2023), as far as pays."""
-    low, high = x.aminmax(dim=0)
-    mean, width = x.mean(0), high - low
-    width = width.clamp(min=1e-3 * float(width.median()) + 1e-12)
-    heft = linear.weight.square().mean(0).sqrt().clamp(min=1e-8)
-    trial = x[torch.linspace(0, len(x) - 1, _TRIAL_ROWS).long()]
-    truth, candidates = linear.forward(trial), []
-    for balance in _BALANCES:
-        step = width**balance / heft ** (1 - balance)
-        step *= (width / step).max() / 255
-        layer = Int8Linear(linear.in_features, linear.out_features)
-        layer.gain, layer.shift = 1 / step, (127.5 - (low + high) / 2 / step).round()
-        weight = linear.weight * step
-        layer.scale = (weight.abs().amax(1) / weight_levels).clamp(min=1e-30)
-        layer.weight = (weight / layer.scale.unsqueeze(1)).round().to(torch.int8)
-        # The bias takes up the shift, and the mean of what rounding the weights changed.
-        layer.bias = linear.forward(mean) - layer.weight.float() @ (mean * layer.gain + layer.shift) * layer.scale
-        candidates.append((float((layer(trial) - truth).square().mean()), layer))
-    return min(candidates, key=lambda candidate: candidate[0])[1]
+    """A wide input channel is narrowed at its weights' cost (Xiao et al., "SmoothQuant", 2023)."""
+    (low, high), mean = x.aminmax(dim=0), x.mean(0)
+    # Clipping costs far more than rounding, and a channel that was quiet on these photos may speak on the next.
+    # So each gets the room of the widest twentieth, and then some.
+    below, above = (1.2 * side.clamp(min=float(side.quantile(0.95)) + 1e-12) for side in (mean - low, high - mean))
+    width, heft = below + above, linear.weight.square().mean(0).sqrt()
+    step = width**_BALANCE / heft.clamp(min=0.01 * float(heft.mean()) + 1e-12) ** (1 - _BALANCE)
+    step *= (width / step).max() / 255
+    layer, weight = Int8Linear(linear.in_features, linear.out_features), linear.weight * step
+    layer.gain, layer.shift = 1 / step, (255 * below / width - mean / step).round()
+    layer.scale = (weight.abs().amax(1) / weight_levels).clamp(min=1e-30)
+    layer.weight = (weight / layer.scale.unsqueeze(1)).round().to(torch.int8)
+    # The bias takes up the shift, and the mean of what rounding the weights changed.
+    layer.bias = linear.forward(mean) - layer.weight.float() @ (mean * layer.gain + layer.shift) * layer.scale
+    return layer
