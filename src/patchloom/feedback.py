@@ -3,10 +3,11 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
+Item = TypeVar("Item")
 logger = logging.getLogger("patchloom")
 
 
@@ -66,3 +67,11 @@ def progress_bar(title: str, show: bool | None) -> Iterator[Callable[[float], No
     with Progress(console=console, transient=console.is_terminal, redirect_stdout=False, refresh_per_second=4) as bar:
         task = bar.add_task(title, total=1.0)
         yield lambda share: bar.update(task, completed=share)
+
+
+def tracked(items: Iterable[Item], count: int, title: str, show: bool | None) -> Iterator[Item]:
+    """The items, under a progress bar with the time left."""
+    with progress_bar(title, show) as update:
+        for done, item in enumerate(items, 1):
+            update(done / count)
+            yield item

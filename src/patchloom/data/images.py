@@ -1,6 +1,7 @@
 """From a photo in any form to the upright 8-bit RGB pixels that a model takes."""
 
 import os
+import warnings
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from patchloom.store.configs import Preprocessing
 # Pillow warns from 89 megapixels and refuses from 179. The stated limit is checked here instead.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
 
 # Named, as Pillow would otherwise hand a PostScript file with any suffix to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
@@ -98,15 +100,32 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 def preprocess(image: Image.Image, settings: Preprocessing) -> np.ndarray:
     """Resize and crop as the checkpoint's own library does: (H, W, 3), uint8."""
+    resized, crop = _framing(image, settings)
+    if max(resized) > _LONGEST_RESIZED:  # a thin strip: enlarge only the part that is kept
+        return np.array(image.resize(settings.size[::-1], settings.resample, seen_box(image, settings)))
+    return np.array(image.resize(resized, settings.resample).crop(crop))
+
+
+def pixels_or_error(image: Any, settings: Preprocessing) -> np.ndarray | InputError:
+    try:
+        return preprocess(open_image(image), settings)
+    except InputError as error:
+        return error
+
+
+def seen_box(image: Image.Image, settings: Preprocessing) -> tuple[float, float, float, float]:
+    """The left, top, right and bottom of the part of a photo that the model sees."""
+    (width, height), (left, top, right, bottom) = _framing(image, settings)
+    x, y = image.width / width, image.height / height
+    return left * x, top * y, min(right * x, image.width), min(bottom * y, image.height)
+
+
+def _framing(image: Image.Image, settings: Preprocessing) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+    """The size that a photo is brought to, and the box then cut from it."""
     if isinstance(settings.resize, int):
         width, height = (int(settings.resize * side / min(image.size)) for side in image.size)
     else:
         height, width = settings.resize
     margins = np.array([width, height]) - settings.size[::-1]
     left, top = map(int, np.round(margins / 2) if settings.centring == "round" else margins // 2)
-    crop = left, top, left + settings.size[1], top + settings.size[0]
-    if max(width, height) > _LONGEST_RESIZED:  # a thin strip: enlarge only the part that is kept
-        x, y = image.width / width, image.height / height
-        box = crop[0] * x, crop[1] * y, min(crop[2] * x, image.width), min(crop[3] * y, image.height)
-        return np.array(image.resize(settings.size[::-1], settings.resample, box))
-    return np.array(image.resize((width, height), settings.resample).crop(crop))
+    return (width, height), (left, top, left + settings.size[1], top + settings.size[0])

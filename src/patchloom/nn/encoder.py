@@ -1,5 +1,7 @@
 """The one transformer encoder, shared by every model."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -58,10 +60,11 @@ class Encoder(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.norm = nn.LayerNorm(config.width, config.norm_eps)
 
-    def forward(self, tokens: Tokens, cache: Cache | None = None, *, keep: int | None = None) -> Tokens:
+    def forward(self, tokens: Tokens, cache: Cache | None = None, *, keep: int | None = None, maps: list[Tensor] | None = None) -> Tokens:
         """With a `cache`, a banded encoder goes on from the tokens of earlier calls.
 
         With `keep`, only the first tokens are returned, and the last block skips the work for the others.
+        `maps` is given each block's attention, (B, heads, N, N); no token is merged then.
         """
         x, band, turns = tokens.values, self.config.band, None
         if (cache if band is None else keep) is not None:
@@ -73,10 +76,12 @@ class Encoder(nn.Module):
                 raise InputError("a rotary encoder needs tokens with a time")
             turns = rotary_turns(tokens.time, self.config.width // self.config.heads, x.dtype)
         visible = self._visible(tokens, cache)
-        merger = Merger(self.config.merge, int(x.shape[1])) if self.config.merge else None
+        merger = Merger(self.config.merge, int(x.shape[1])) if self.config.merge and maps is None else None
         if merger is not None and (visible is not None or keep not in (None, 1)):
             raise InputError("a merging encoder takes no mask, and keeps the place of its first token only")
-        attend = None if merger is None else merger.attend
+        if maps is not None and (visible is not None or band is not None):
+            raise InputError("attention maps are for an encoder with no mask and no band")
+        attend = partial(_recorded, maps) if maps is not None else None if merger is None else merger.attend
         for layer, block in enumerate(self.blocks, 1):
             view = View(visible, turns, band, cache, layer, attend)
             x = block(x, view, keep if layer == self.config.depth else None, merger)
@@ -111,3 +116,8 @@ class Encoder(nn.Module):
         else:
             spans = tokens.reshape(batch * channels, count)
         return tokens._replace(values=self(spans, cache).values.reshape(shape))
+
+
+def _recorded(maps: list[Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    maps.append((query @ key.transpose(2, 3) * query.shape[-1] ** -0.5).softmax(-1))
+    return maps[-1] @ value

@@ -28,7 +28,12 @@ def hold_last(x: Tensor, mask: Tensor | None) -> Tensor:
     """Give each missing sample the last value before it, or 0 where there is none."""
     if mask is None:
         return x
-    latest = (mask * torch.arange(x.shape[-1], device=x.device)).cummax(-1).values
+    latest = mask * torch.arange(x.shape[-1], device=x.device)
+    if torch.compiler.is_exporting():  # ONNX has no running maximum
+        for power in range((x.shape[-1] - 1).bit_length()):
+            latest = latest.maximum(nn.functional.pad(latest[..., : -(2**power)], (2**power, 0)))
+    else:
+        latest = latest.cummax(-1).values
     return x.masked_fill(~mask, 0).gather(-1, latest)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from patchloom.nn.vit import ViT
+from patchloom.store.checkpoints import Checkpoint
 from patchloom.store.configs import Preprocessing
 
 
@@ -20,6 +21,13 @@ class PhotoModel(nn.Module):
         self.register_buffer("gain", preprocessing.rescale / std)
         self.register_buffer("offset", -mean / std)
 
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "PhotoModel":
+        return cls(ViT.from_pretrained(checkpoint), checkpoint.preprocessing).eval()
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        return pixels.permute(0, 3, 1, 2).float() * self.gain + self.offset
+
     def forward(self, pixels: Tensor) -> Tensor:
-        embedding = self.vit.embed(pixels.permute(0, 3, 1, 2).float() * self.gain + self.offset)
+        embedding = self.vit.embed(self.normalised(pixels))
         return embedding if self.vit.head is None else torch.cat([embedding, self.vit.head(embedding)], 1)

@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 from torch import Tensor, nn
 
 from patchloom.errors import InputError
@@ -15,7 +16,6 @@ from patchloom.store.configs import ViTConfig
 class ViT(nn.Module):
     """Normalised images (B, C, H, W) to logits (B, classes). Any size of at least one patch works.
 
-    >>> import torch
     >>> ViT.preset("Ti/16", classes=10)(torch.zeros(2, 3, 224, 224)).shape
     torch.Size([2, 10])
     """
@@ -41,6 +41,12 @@ class ViT(nn.Module):
     def embed(self, images: Tensor) -> Tensor:
         """The class token after the last LayerNorm: (B, D)."""
         return self.encoder(self.tokenizer(images), keep=1).values[:, 0]
+
+    def attention_maps(self, images: Tensor) -> Tensor:
+        """(B, blocks, heads, 1 + N, 1 + N). A row is where one token looks; row 0 is the class token's."""
+        maps: list[Tensor] = []
+        self.encoder(self.tokenizer(images), maps=maps)
+        return torch.stack(maps, 1)
 
     def forward(self, images: Tensor) -> Tensor:
         if self.head is None:

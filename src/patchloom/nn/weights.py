@@ -53,6 +53,9 @@ def build_with(build: Callable[[], Network], tensors: Mapping[str, Tensor], sour
 
 def checkpoint_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """A checkpoint's tensors under the names of `ViT`, with query, key and value fused."""
+    changed = {name: torch.from_numpy(array) for name, array in checkpoint.changed.items()}
+    if checkpoint.weights is None:
+        return changed
     if checkpoint.saved:
         checkpoint.saved.verify()
     with reading(checkpoint.weights):
@@ -63,7 +66,8 @@ def checkpoint_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
             if len({part.shape for part in parts}) > 1:
                 raise ValueError(f"{name} differs in shape from its key or value")
             tensors[name.replace("query", "qkv")] = torch.cat(parts)
-    return tensors
+    headless = not checkpoint.config.classes
+    return {name: value for name, value in tensors.items() if not (headless and name.startswith("head."))} | changed
 
 
 def _our_name(name: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from patchloom.errors import InputError
 from patchloom.feedback import note
 from patchloom.store.cache import cached_file
 
@@ -28,28 +29,63 @@ def _openvino() -> Any:
     return openvino
 
 
-class Graph:
-    """Runs one uint8 input of a fixed shape at a time, from any number of threads.
+@cache
+def has_bf16() -> bool:
+    return is_available() and "BF16" in _openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
-    Each input has a core to itself, which is the fastest way through many, and makes its answer independent of them.
+
+@cache
+def int8_weight_levels() -> int:
+    """The largest weight that this processor multiplies exactly. Without VNNI, sums of two products overflow."""
+    from patchloom.nn.int8 import Int8Linear
+
+    probe, shape = Int8Linear(64, 64), (1, 16, 64)
+    for tensor, value in (probe.weight, 127), (probe.gain, 1), (probe.scale, 1 / 127):
+        tensor.fill_(value)
+    compiled = _openvino().Core().compile_model(_convert(probe, shape), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return 127 if np.allclose(compiled(np.full(shape, 255, np.uint8))[0], 255 * 64) else 63
+
+
+class Graph:
+    """Runs up to `batch` uint8 inputs of a fixed shape at a time, from any number of threads.
+
+    Each call has a core to itself, which is the fastest way through many. With no `identity` nothing is cached.
     """
 
-    def __init__(self, identity: str, module: Callable[[], Any], shape: tuple[int, ...], exact: bool) -> None:
+    def __init__(
+        self, identity: str | None, module: Callable[[], Any], shape: tuple[int, ...], exact: bool, batch: int = 1
+    ) -> None:
         openvino = _openvino()
         core = openvino.Core()
-        sixteen_bits = not exact and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        settings = {"INFERENCE_PRECISION_HINT": "bf16" if sixteen_bits else "f32", "PERFORMANCE_HINT": "THROUGHPUT"}
+        precision = "bf16" if not exact and has_bf16() else "f32"
+        settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "THROUGHPUT"}
+
+        def compiled(network: Any, batch: int) -> Any:
+            return core.compile_model(_convert(network, (batch, *shape)), "CPU", settings)
 
         def build() -> bytes:
             note("compiling the model for this processor, once")
-            return core.compile_model(_convert(module(), shape), "CPU", settings).export_model().getvalue()
+            network = module()
+            _check_int8(network)
+            graph = compiled(network, 1)
+            if batch > 1:  # kept only where it gives the very bits that one input alone gives
+                together, noise = compiled(network, batch), np.random.default_rng(0).integers(256, size=(batch, *shape), dtype=np.uint8)
+                alone = np.concatenate([graph(each[None])[0] for each in noise])
+                graph = together if np.array_equal(together(noise)[0], alone) else graph
+            return graph.export_model().getvalue()
 
-        machine = core.get_property("CPU", "FULL_DEVICE_NAME"), core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        blob = cached_file(repr((identity, shape, settings, machine, openvino.__version__, _definition())), build)
-        # Mapped, not read: the graph keeps pointing into it.
-        self._blob = blob if isinstance(blob, bytes) else openvino.Tensor(np.memmap(blob, mode="c"), shared_memory=True)
-        self._compiled = core.import_model(self._blob, "CPU", settings)
-        self.streams: int = self._compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
+        if identity is None:
+            self._compiled = compiled(module(), batch)
+        else:
+            machine = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
+            key = identity, shape, batch, settings, machine, openvino.__version__, _definition()
+            blob = cached_file(repr(key), build)
+            # Mapped, not read: the graph keeps pointing into it.
+            self._blob = blob if isinstance(blob, bytes) else openvino.Tensor(np.memmap(blob, mode="c"), shared_memory=True)
+            self._compiled = core.import_model(self._blob, "CPU", settings)
+        self.batch: int = self._compiled.input().shape[0]
+        # One thread more than the graph has streams: it decodes while they compute.
+        self.threads: int = self._compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS") + 1
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
@@ -57,9 +93,18 @@ class Graph:
             request = self._idle.get_nowait()
         except queue.Empty:
             request = self._compiled.create_infer_request()
-        output = request.infer([pixels])[0]
+        output = request.infer([np.resize(pixels, (self.batch, *pixels.shape[1:]))])[0]
         self._idle.put(request)
-        return output
+        return output[: len(pixels)]
+
+
+def _check_int8(network: Any) -> None:
+    weights = [tensor for tensor in network.buffers() if not tensor.is_floating_point()]
+    if weights and max(int(tensor.max()) for tensor in weights) > int8_weight_levels():
+        raise InputError(
+            "this model was optimized on a processor with wider int8 arithmetic, and would give wrong answers here; "
+            "run optimize on the original model on this machine"
+        )
 
 
 def _convert(module: Any, shape: tuple[int, ...]) -> Any:

@@ -41,13 +41,18 @@ def cached_file(key: str, build: Callable[[], bytes]) -> Path | bytes:
         return build() if content is None else content
 
 
+def file_checksum(path: str | os.PathLike[str]) -> str:
+    checksum = 0
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
+
+
 def _intact(folder: Path, stem: str) -> Path | None:
     for path in folder.glob(f"{stem}-*.blob"):
-        with suppress(OSError), path.open("rb") as file:
-            checksum = 0
-            while block := file.read(2**20):
-                checksum = zlib.crc32(block, checksum)
-            if path.stem.endswith(f"{checksum:08x}"):
+        with suppress(OSError):
+            if path.stem.endswith(file_checksum(path)):
                 return path
     return None
 

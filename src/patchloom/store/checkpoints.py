@@ -1,13 +1,19 @@
 """Vision Transformer checkpoints in the formats of transformers, timm and patchloom, read as one kind."""
 
+import hashlib
 import math
 import os
 import re
-from dataclasses import asdict, dataclass, replace
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from patchloom.errors import InputError
+from patchloom.store.cache import file_checksum
 from patchloom.store.configs import EncoderConfig, Preprocessing, ViTConfig
 from patchloom.store.folder import SavedModel, is_model, open_model
 from patchloom.store.hub import locate
@@ -19,15 +25,40 @@ KIND = "image"
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    weights: Path
+    weights: Path | None
     config: ViTConfig
     preprocessing: Preprocessing
-    labels: tuple[str, ...]
+    labels: tuple[Any, ...]
     saved: SavedModel | None = None
+    changed: Mapping[str, np.ndarray] = field(default_factory=dict)  # tensors that replace those in `weights`
+    second_look: float = 0.0  # a photo whose two best logits lie closer than this is run again with every token
+    seen: tuple[str, ...] = ()  # checksums of the photos that it was fitted on
+
+    def with_encoder(self, **settings: Any) -> "Checkpoint":
+        return replace(self, config=replace(self.config, encoder=replace(self.config.encoder, **settings)))
+
+    def unmerged(self) -> "Checkpoint":
+        return replace(self.with_encoder(merge=()), second_look=0.0)
+
+    def headless(self) -> "Checkpoint":
+        body = {name: array for name, array in self.changed.items() if not name.startswith("head.")}
+        return replace(self, config=replace(self.config, classes=0), labels=(), changed=body, second_look=0.0)
+
+    def identity(self, by_content: bool = False) -> str:
+        """Differs between any two networks. The file is known by its place and times, or more slowly by its bytes."""
+        stored: object = None
+        if self.weights is not None and by_content:
+            stored = file_checksum(self.weights)
+        elif self.weights is not None:
+            file = self.weights.stat()
+            stored = self.weights.resolve(), file.st_size, file.st_mtime_ns, file.st_ctime_ns
+        changed = [(name, zlib.crc32(np.ascontiguousarray(array).data)) for name, array in self.changed.items()]
+        return hashlib.sha256(repr((stored, changed, self.config, self.preprocessing)).encode()).hexdigest()[:32]
 
     def settings(self) -> dict[str, Any]:
         """What a model folder keeps beside the weights."""
-        return {"network": asdict(self.config), "preprocessing": asdict(self.preprocessing), "labels": self.labels}
+        plain = {"labels": self.labels, "second_look": self.second_look, "seen": self.seen}
+        return {"network": asdict(self.config), "preprocessing": asdict(self.preprocessing), **plain}
 
 
 def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
@@ -82,10 +113,9 @@ def _saved(saved: SavedModel) -> Checkpoint:
     with reading(saved.folder):
         network, preprocessing = _tuples(saved.config["network"]), _tuples(saved.config["preprocessing"])
         config = ViTConfig(**{**network, "encoder": EncoderConfig(**_tuples(network["encoder"]))})
-        labels = tuple(map(str, saved.config["labels"]))
-        return _checked(
-            Checkpoint(str(saved.folder), saved.weights, config, Preprocessing(**preprocessing), labels, saved)
-        )
+        parts = str(saved.folder), saved.weights, config, Preprocessing(**preprocessing), tuple(saved.config["labels"])
+        second_look, seen = float(saved.config["second_look"]), tuple(saved.config["seen"])
+        return _checked(Checkpoint(*parts, saved, second_look=second_look, seen=seen))
 
 
 def _tuples(settings: dict[str, Any]) -> dict[str, Any]:

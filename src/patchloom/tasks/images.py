@@ -1,21 +1,19 @@
-"""A pretrained Vision Transformer, from photos to labels and embeddings."""
+"""A trained Vision Transformer, from photos to labels and embeddings."""
 
 import os
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, partial
 from importlib.metadata import version
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from patchloom.data.images import as_images, open_image, preprocess
+from patchloom.data.images import as_images, pixels_or_error
 from patchloom.data.readers.paths import is_path
-from patchloom.errors import InputError
-from patchloom.feedback import progress_bar
-from patchloom.runtime import graphs
-from patchloom.runtime.overlap import overlapped
+from patchloom.errors import InputError, listed
+from patchloom.feedback import tracked
+from patchloom.runtime.photos import Outcome, PhotoRunner
 from patchloom.store.checkpoints import KIND, Checkpoint
 from patchloom.store.folder import save_model
 from patchloom.training.calibration import softmax
@@ -24,16 +22,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from patchloom.nn.photo_model import PhotoModel
-
-_TORCH_BATCH = 16
-_LABEL_COLUMNS = {
-    "path": "string",
-    "label": "string",
-    "class_index": "int64",
-    "probability": "float64",
-    "error": "string",
-}
-_EMBEDDING_COLUMNS = {"path": "string", "embedding": "vector", "error": "string"}
+    from patchloom.tasks.explanations import Explanation
 
 
 class ImageModel:
@@ -58,7 +47,8 @@ class ImageModel:
 
     @property
     def classes_(self) -> np.ndarray:
-        return np.array(self.checkpoint.labels, object)
+        labels = self.checkpoint.labels
+        return np.array(labels, object if not labels or isinstance(labels[0], str) else None)
 
     def predict(self, images: Any) -> np.ndarray:
         """A label for each image."""
@@ -76,36 +66,74 @@ class ImageModel:
         """The class token after the last LayerNorm: (images, width)."""
         return self.outputs(images)[:, : self._width]
 
-    def annotate(self, images: Any) -> "pd.DataFrame":
+    def annotate(self, images: Any, top_k: int = 1) -> "pd.DataFrame":
         """The table that `patchloom predict` writes. An image that cannot be read costs only its own row."""
         import pandas as pd
 
-        columns, rows = self.rows(images)
-        return pd.DataFrame(rows, columns=list(columns)).astype({"class_index": "Int64"})
+        columns = self.columns(top_k=top_k)
+        table = pd.DataFrame(self.rows(images, top_k=top_k), columns=list(columns), dtype=object)
+        return table.astype({name: "Int64" for name, kind in columns.items() if kind == "int64"}).infer_objects()
 
-    def rows(self, images: Any, embed: bool = False) -> tuple[dict[str, str], Iterator[tuple[Any, ...]]]:
-        """The columns of a result with their types, and its rows as they are computed."""
-        if not embed:
-            self._check_head()
-        items, columns = as_images(images), _EMBEDDING_COLUMNS if embed else _LABEL_COLUMNS
+    def columns(self, embed: bool = False, top_k: int = 1) -> dict[str, str]:
+        """The columns of `rows`, with their types."""
+        if embed:
+            return {"path": "string", "embedding": "vector", "error": "string"}
+        self._check_head()
+        if not isinstance(top_k, int | np.integer) or top_k < 1:
+            raise InputError(f"top_k must be a whole number from 1, not {top_k!r}")
+        label = {int: "int64", float: "float64", bool: "bool"}.get(type(self.checkpoint.labels[0]), "string")
+        best = {"label": label, "class_index": "int64", "probability": "float64"}
+        ranks = range(2, min(top_k, len(self.checkpoint.labels)) + 1)
+        others = {f"{name}_{rank}": kind for rank in ranks for name, kind in best.items()}
+        return {"path": "string", **best, "error": "string", **others}
 
-        def row(item: Any, output: np.ndarray | InputError) -> tuple[Any, ...]:
+    def rows(self, images: Any, embed: bool = False, top_k: int = 1) -> Iterator[tuple[Any, ...]]:
+        """A row for each image, as it is computed."""
+        columns, items, labels = self.columns(embed, top_k), as_images(images), self.checkpoint.labels
+
+        def row(item: Any, output: Outcome) -> tuple[Any, ...]:
             path = str(item) if is_path(item) else None
             if isinstance(output, InputError):
-                return path, *[None] * (len(columns) - 2), str(output)
+                return tuple((dict.fromkeys(columns) | {"path": path, "error": str(output)}).values())
             if embed:
                 return path, output[: self._width], None
-            probabilities = softmax(output[self._width :])
-            best = int(probabilities.argmax())
-            return path, self.checkpoint.labels[best], best, float(f"{probabilities[best]:.6g}"), None
+            chances = softmax(output[self._width :])
+            ranked = np.argsort(-chances, kind="stable")[:top_k].tolist()
+            cells = [cell for index in ranked for cell in (labels[index], index, float(f"{chances[index]:.6g}"))]
+            return path, *cells[:3], None, *cells[3:]
 
-        outputs = self._stream(items)
-        return columns, (row(item, output) for output, item in zip(outputs, items, strict=True))
+        return (row(item, output) for output, item in zip(self.outcomes(items), items, strict=True))
+
+    def explain(self, image: Any, label: Any = None) -> "Explanation":
+        """Where one image speaks for `label` (a name or an index) more than for the others; by default, its own."""
+        from patchloom.tasks.explanations import explain_photo
+
+        return explain_photo(self, image, label)
+
+    def class_index(self, label: Any) -> int:
+        """A class goes by its whole name, any of the synonyms in its name, or its index."""
+        self._check_head()
+        key = str(label).strip().casefold()
+        found = self._indices.get(str(label), self._indices.get(key, self._indices.get(key.replace("_", " "))))
+        if found is None:
+            raise InputError(f"the model has no class {label}; it has {listed(self.classes_, 5)}")
+        return found
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        names = list(enumerate(map(str, self.checkpoint.labels)))
+        numbers = {} if any(name.isdigit() for _, name in names) else {str(index): index for index, _ in names}
+        synonyms = {part.strip().casefold(): index for index, name in reversed(names) for part in name.split(",")}
+        return numbers | synonyms | {name.casefold(): index for index, name in names} | {name: index for index, name in names}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a patchloom model folder, which opens with no hub."""
-        arrays = {name: tensor.numpy() for name, tensor in self._module().vit.state_dict().items()}
+        arrays = {name: tensor.numpy() for name, tensor in self.module.vit.state_dict().items()}
         save_model(folder, KIND, self.checkpoint.settings(), arrays)
+
+    def identity(self) -> str:
+        """The same only for models with the same weights and settings."""
+        return self.checkpoint.identity(by_content=True)
 
     @property
     def _width(self) -> int:
@@ -115,62 +143,30 @@ class ImageModel:
         if not self.checkpoint.config.classes:
             raise InputError(f"{self.checkpoint.name} has no classification head, so it can only embed")
 
-    def _module(self) -> "PhotoModel":
+    @cached_property
+    def module(self) -> "PhotoModel":
+        """The torch module, on the CPU."""
         from patchloom.nn.photo_model import PhotoModel
-        from patchloom.nn.vit import ViT
 
-        return PhotoModel(ViT.from_pretrained(self.checkpoint), self.checkpoint.preprocessing).eval()
+        return PhotoModel.of(self.checkpoint)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("module", "_runner")}
 
     @cached_property
-    def _runner(self) -> Callable[[np.ndarray], np.ndarray]:
-        checkpoint = self.checkpoint
-        if self.device == "cpu" and graphs.is_available():
-            file = checkpoint.weights.stat()
-            identity = checkpoint.weights.resolve(), file.st_size, file.st_mtime_ns, file.st_ctime_ns
-            identity_text = repr((identity, checkpoint.config, checkpoint.preprocessing))
-            shape = (1, *checkpoint.preprocessing.size, 3)
-            return graphs.Graph(identity_text, self._module, shape, exact=self.precision == "float32")
-        import torch
+    def _runner(self) -> PhotoRunner:
+        return PhotoRunner(self.checkpoint, self.precision, self.device)
 
-        module = self._module().to(self.device)
-        return torch.inference_mode()(lambda pixels: module(torch.from_numpy(pixels).to(self.device)).cpu().numpy())
-
-    def _pixels(self, image: Any) -> np.ndarray | InputError:
-        try:
-            return preprocess(open_image(image), self.checkpoint.preprocessing)
-        except InputError as error:
-            return error
-
-    def _stream(self, items: list[Any]) -> Iterator[np.ndarray | InputError]:
-        """For each image in order, its row of `PhotoModel`'s output, or why it could not be read."""
-        run = self._runner  # here, not in the generator: a bad model is refused before any row is written
-
-        def alone(item: Any) -> np.ndarray | InputError:
-            pixels = self._pixels(item)
-            return pixels if isinstance(pixels, InputError) else run(pixels[None])[0]
-
-        def in_batches() -> Iterator[np.ndarray | InputError]:
-            decoded = overlapped(self._pixels, items, min(8, os.cpu_count() or 1))
-            while batch := list(islice(decoded, _TORCH_BATCH)):
-                good = [pixels for pixels in batch if not isinstance(pixels, InputError)]
-                outputs = iter(run(np.stack(good)) if good else ())
-                yield from (pixels if isinstance(pixels, InputError) else next(outputs) for pixels in batch)
-
-        def with_progress() -> Iterator[np.ndarray | InputError]:
-            # One thread more than the graph has streams: it decodes while they compute.
-            outputs = overlapped(alone, items, run.streams + 1) if isinstance(run, graphs.Graph) else in_batches()
-            with progress_bar("Images", self.progress if len(items) > 8 else False) as show:
-                for done, output in enumerate(outputs, 1):
-                    show(done / len(items))
-                    yield output
-
-        return with_progress()
+    def outcomes(self, items: list[Any]) -> Iterator[Outcome]:
+        """For each image in order, its row of `outputs`, or why it could not be read."""
+        outputs = self._runner.outputs(items, partial(pixels_or_error, settings=self.checkpoint.preprocessing))
+        return tracked(outputs, len(items), "Images", self.progress if len(items) > 8 else False)
 
     def outputs(self, images: Any) -> np.ndarray:
         """For each image, its embedding and then its logits, from one pass."""
         items = as_images(images)
         outputs = np.empty((len(items), self._width + self.checkpoint.config.classes), np.float32)
-        for index, output in enumerate(self._stream(items)):
+        for index, output in enumerate(self.outcomes(items)):
             if isinstance(output, InputError):
                 raise output
             outputs[index] = output

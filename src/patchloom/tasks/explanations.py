@@ -1,0 +1,66 @@
+"""Which parts of a photo decided its label."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from patchloom.data.images import as_images, open_image, preprocess, seen_box
+from patchloom.errors import InputError
+from patchloom.nn.relevance import patch_relevance
+from patchloom.store.atomic import publishing
+from patchloom.training.devices import few_threads
+
+if TYPE_CHECKING:
+    from patchloom.tasks.images import ImageModel
+
+_GLOW = (255, 64, 0)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    label: Any  # None for a model with no head
+    probability: float | None
+    heatmap: np.ndarray  # (H, W) of the upright photo, from 0 to 1; 0 where the model did not look
+    overlay: Image.Image  # the photo, dimmed where it did not count and tinted where it did
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the overlay atomically, in the format of the suffix."""
+        kind = Image.registered_extensions().get(Path(path).suffix.lower())
+        if kind not in ("PNG", "JPEG", "WEBP", "TIFF", "BMP"):
+            raise InputError(f"{path} must end in .png, .jpg, .webp, .tif or .bmp")
+        with publishing(Path(path)) as draft:
+            self.overlay.save(draft, kind, compress_level=1, quality=90)
+
+    def _repr_png_(self) -> bytes | None:
+        return self.overlay._repr_png_()
+
+
+def explain_photo(model: "ImageModel", image: Any, label: Any) -> Explanation:
+    if len(items := as_images(image)) != 1:
+        raise InputError(f"explain takes one image, not {len(items):,}")
+    photo, settings = open_image(items[0]), model.checkpoint.preprocessing
+    index, probability = None if label is None else model.class_index(label), None
+    if model.checkpoint.labels:
+        chances = model.predict_proba(photo)[0]  # the answer that `predict` gives is the one to explain
+        index = int(chances.argmax()) if index is None else index
+        probability = float(chances[index])
+    with few_threads():
+        images = model.module.normalised(torch.from_numpy(preprocess(photo, settings))[None])
+        grid = patch_relevance(model.module.vit, images, index)[0].numpy()
+
+    left, top, right, bottom = seen_box(photo, settings)
+    patch = model.checkpoint.config.patch  # pixels that fill no patch are dropped
+    used = np.array(grid.shape) * patch / settings.size
+    size = max(1, round((right - left) * used[1])), max(1, round((bottom - top) * used[0]))
+    heat = Image.new("L", photo.size)
+    shades = Image.fromarray(np.round(255 * grid / (grid.max() or 1)).astype(np.uint8))
+    heat.paste(shades.resize(size, Image.Resampling.BICUBIC), (int(left), int(top)))
+    tinted = Image.blend(photo, Image.new("RGB", photo.size, _GLOW), 0.45)
+    overlay = Image.composite(tinted, photo.point(lambda shade: shade * 0.45), heat.point(lambda shade: 16 * shade**0.5))
+    name = None if index is None else model.checkpoint.labels[index]
+    return Explanation(name, probability, np.asarray(heat, np.float32) / 255, overlay)
