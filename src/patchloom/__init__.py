@@ -18,9 +18,13 @@ if TYPE_CHECKING:
     from patchloom.tasks.classifier import Classifier
     from patchloom.tasks.detector import AnomalyDetector
     from patchloom.tasks.evaluation import evaluate
+    from patchloom.tasks.exporting import export
     from patchloom.tasks.forecaster import Forecaster
+    from patchloom.tasks.image_classifier import ImageClassifier
     from patchloom.tasks.loading import load
+    from patchloom.tasks.optimizing import optimize
     from patchloom.tasks.regressor import Regressor
+    from patchloom.tasks.similarity import similar
 
 __version__ = "0.1.0"
 
@@ -29,18 +33,22 @@ __all__ = [
     "Classifier",
     "Dataset",
     "Forecaster",
+    "ImageClassifier",
     "InputError",
     "Recording",
     "Regressor",
     "evaluate",
+    "export",
     "kernel_to_projection",
     "load",
     "nn",
+    "optimize",
     "patch_embed",
     "patchify",
     "projection_to_kernel",
     "read",
     "read_dataset",
+    "similar",
 ]
 
 _HOMES = {
@@ -48,16 +56,20 @@ _HOMES = {
     "Classifier": "tasks.classifier",
     "Dataset": "data.dataset",
     "Forecaster": "tasks.forecaster",
+    "ImageClassifier": "tasks.image_classifier",
     "Recording": "data.recording",
     "Regressor": "tasks.regressor",
     "evaluate": "tasks.evaluation",
+    "export": "tasks.exporting",
     "kernel_to_projection": "patches",
     "load": "tasks.loading",
+    "optimize": "tasks.optimizing",
     "patch_embed": "patches",
     "patchify": "patches",
     "projection_to_kernel": "patches",
     "read": "data.readers.recordings",
     "read_dataset": "data.readers.datasets",
+    "similar": "tasks.similarity",
 }
 
 

@@ -9,7 +9,7 @@ import sys
 import typer
 
 from patchloom import __version__
-from patchloom.cli import demo, evaluate, fit, predict, stream
+from patchloom.cli import demo, evaluate, export, fit, photos, predict, similar, stream
 from patchloom.cli.terminal import NoteHandler, tell
 from patchloom.errors import InputError
 from patchloom.feedback import logger
@@ -26,7 +26,8 @@ app.add_typer(fit.app, name="fit")
 app.command()(predict.predict)
 app.command()(evaluate.evaluate)
 app.command("embed", help="Write a vector for each photo, case or window.")(predict.predict)
-app.command()(stream.stream)
+for command in similar.similar, photos.explain, stream.stream, photos.optimize, export.export:
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -4,7 +4,7 @@ import typer
 
 import patchloom
 from patchloom.cli import options
-from patchloom.cli.terminal import print_evaluation, tell
+from patchloom.cli.terminal import exit_if_unread, print_evaluation
 
 
 def evaluate(
@@ -32,7 +32,4 @@ def evaluate(
         **options.reading(command.params),
     )
     print_evaluation(result, json)
-    for cause in result.unread:
-        tell(f"error: {cause}")
-    if result.unread:
-        raise typer.Exit(1)
+    exit_if_unread(result.unread)

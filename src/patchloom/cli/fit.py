@@ -10,7 +10,7 @@ from typer import Option
 
 import patchloom
 from patchloom.cli import options
-from patchloom.cli.terminal import print_evaluation, tell
+from patchloom.cli.terminal import exit_if_unread, print_evaluation, tell
 from patchloom.errors import InputError, listed
 
 if TYPE_CHECKING:
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Train a model, score it on data that it did not train on, and save it.", no_args_is_help=True)
 
 _LENGTH = "Samples (256), a duration (2.56s), revolutions (0.25rev) or auto."
-Out = Annotated[Path, Option(help="The model folder to write.", show_default=False)]
 Test = Annotated[list[str] | None, Option(help="Score on this data instead of a held-out part.")]
 Refit = Annotated[
     bool | None,
@@ -38,12 +37,12 @@ RandomState = Annotated[int, Option(help="The seed.")]
 TimeLimit = Annotated[float | None, Option(help="Seconds for all the training together.")]
 
 
-@app.command("classify", help="Label windows of recordings.")
+@app.command("classify", help="Label photos, or windows of recordings.")
 @app.command("regress", help="Give a number for windows of recordings.")
 def fit_windows(
     command: typer.Context,
     data: options.Data,
-    out: Out,
+    out: options.ModelOut,
     label: options.Label = None,
     group: options.Group = None,
     window: Annotated[str, Option(help=f"What one answer sees. {_LENGTH}")] = "auto",
@@ -67,6 +66,12 @@ def fit_windows(
     mix_channels: MixChannels = True,
     causal: Annotated[bool, Option(help="Answer at every stride of a stream, from cached attention.")] = False,
     history: History = "auto",
+    backbone: Annotated[
+        str, Option(help="For photos: a hub name, a folder, scratch, or auto (DINOv2 small).")
+    ] = "auto",
+    finetune: Annotated[str, Option(help="For photos: head, all, a number of last blocks, or auto.")] = "auto",
+    image_size: Annotated[str, Option(help="For photos: a side (224), height x width (224x336) or auto.")] = "auto",
+    precision: options.Precision = "auto",
     size: Size = "auto",
     steps: Steps = "auto",
     random_state: RandomState = 0,
@@ -76,6 +81,33 @@ def fit_windows(
     json: options.Json = False,
 ) -> None:
     _check_out(out)
+    from patchloom.data.photos import as_photos, holds_photos
+
+    ways = {"test_groups": options.split_list(test_groups), "folds": folds}
+    for_photos = {"backbone", "finetune", "image_size", "precision"}
+    changed = {
+        each.name or "" for each in command.command.params if command.params[each.name or ""] not in (each.default, ())
+    }
+    if backbone != "auto" or holds_photos(data):
+        shared = {
+            "data",
+            "out",
+            "label",
+            "group",
+            "test",
+            "refit",
+            "json",
+            *ways,
+            *patchloom.ImageClassifier().get_params(),
+        }
+        _refuse(changed - shared, "recordings, but these are photos")
+        if command.info_name != "classify":
+            raise InputError("these are photos, which can be classified but not regressed")
+        photos, test_photos = (paths and as_photos(paths, label=label, group=group) for paths in (data, test))
+        tell(f"{len(photos):,} photos in {photos.table['label'].nunique():,} classes")
+        photo_fitter = _fitter(patchloom.ImageClassifier, command.params, test=test_photos or None, **ways)
+        return run(photo_fitter, lambda: photo_fitter.photos(photos), [], out, json)
+    _refuse(changed & for_photos, "photos, but these are recordings")
     labelling = options.given(label=label, group=group, classes=options.list_or_mapping(classes), background=background)
 
     def read(paths: list[str]) -> "patchloom.Dataset":
@@ -85,7 +117,7 @@ def fit_windows(
     dataset.check_labelled()
     tell(f"{len(dataset):,} cases in {len(dataset.recordings):,} recordings")
     kind = patchloom.Classifier if command.info_name == "classify" else patchloom.Regressor
-    fitter = _fitter(kind, command.params, test=held_out, test_groups=options.split_list(test_groups), folds=folds)
+    fitter = _fitter(kind, command.params, test=held_out, **ways)
     run(fitter, lambda: fitter.windows(dataset), dataset.recordings[0].channels, out, json)
 
 
@@ -93,7 +125,7 @@ def fit_windows(
 def fit_forecaster(
     command: typer.Context,
     data: options.Data,
-    out: Out,
+    out: options.ModelOut,
     horizon: Annotated[str, Option(help=f"How far ahead. {_LENGTH}")] = "auto",
     context: Annotated[str, Option(help="How much of the past a forecast sees.")] = "auto",
     validation: Annotated[str, Option(help="The share or length at the end that chooses settings.")] = "0.15",
@@ -132,7 +164,7 @@ def fit_forecaster(
 def fit_detector(
     command: typer.Context,
     data: options.Data,
-    out: Out,
+    out: options.ModelOut,
     false_alarms: Annotated[str, Option(help="The tolerable rate ('1/day') or share of the time (0.01).")] = "auto",
     label: Annotated[str | None, Option(help="A column that marks faults. They are scored, never trained on.")] = None,
     normal: options.Normal = None,
@@ -175,6 +207,11 @@ def fit_detector(
     )
 
 
+def _refuse(names: set[str], what: str) -> None:
+    if names:
+        raise InputError(f"{listed(sorted('--' + name.replace('_', '-') for name in names))} is for {what}")
+
+
 def _check_out(out: Path) -> None:
     from patchloom.store.folder import check_destination
 
@@ -190,7 +227,8 @@ def _fitter(kind: Any, arguments: dict[str, Any], **ways: Any) -> "Fitter":
 
 def run(fitter: "Fitter", fit: Callable[[], "Evaluation"], channels: list[str], out: Path, as_json: bool) -> None:
     """Fit, save and report. Ctrl-C saves the best weights so far, but never over a finished model."""
-    tell(f"channels: {listed(channels, 40)}")
+    if channels:
+        tell(f"channels: {listed(channels, 40)}")
     try:
         result = fit()
     except KeyboardInterrupt:
@@ -212,3 +250,4 @@ def run(fitter: "Fitter", fit: Callable[[], "Evaluation"], channels: list[str], 
     data = "normal running" if model.kind == "detector" else "data"
     refitted = f"then refitted on all the {data}" if fitter.protocol.refits else "the very model scored, not refitted"
     print_evaluation(result, as_json, f"Saved {out} ({refitted})")
+    exit_if_unread(result.unread)

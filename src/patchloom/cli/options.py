@@ -8,6 +8,7 @@ from typer import Argument, Option
 Model = Annotated[str, Argument(help="A model folder, a checkpoint folder or a hub name.", show_default=False)]
 Data = Annotated[list[str], Argument(help="Files, folders or globs.", show_default=False)]
 Out = Annotated[Path | None, Option(help="A .csv, .parquet or .jsonl file. Default: CSV on standard output.")]
+ModelOut = Annotated[Path, Option(help="The model folder to write.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the score as JSON.")]
 Device = Annotated[str, Option(help="auto (a GPU when there is one), cpu or cuda.")]
 Precision = Annotated[str, Option(help="For images: auto (16-bit where the processor has it) or float32.")]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from patchloom.cli.terminal import printable
 from patchloom.errors import InputError, listed
+from patchloom.store import MADE_BY
 from patchloom.store.atomic import check_writable, publishing
 
 if TYPE_CHECKING:
@@ -35,10 +36,17 @@ def check_output(out: Path | None, inputs: Iterable[str | Path]) -> None:
     check_writable(out)
 
 
-def write_table(table: "pd.DataFrame", out: Path | None) -> None:
+def write_table(table: "pd.DataFrame", out: Path | None, maker: str | None = None) -> None:
+    """A Parquet file keeps `maker`, the identity of the model."""
     if out is not None and out.suffix.lower() in _PARQUET:
+        import pyarrow as pa
+        from pyarrow import parquet
+
+        content = pa.Table.from_pandas(table, preserve_index=False)
         with publishing(out) as draft:
-            table.to_parquet(draft, index=False)
+            parquet.write_table(
+                content.replace_schema_metadata(content.schema.metadata | {MADE_BY: maker or ""}), draft
+            )
     else:
         _write_text(list(table), _rows(table), out)
 
@@ -52,19 +60,28 @@ def _rows(table: "pd.DataFrame") -> Iterable[Sequence[Any]]:
     return zip(*(column.to_numpy(object, na_value=None) for _, column in table.items()), strict=True)
 
 
-def write_rows(columns: Mapping[str, str], rows: Iterable[Sequence[Any]], out: Path | None) -> None:
+def write_rows(
+    columns: Mapping[str, str], rows: Iterable[Sequence[Any]], out: Path | None, maker: str | None = None
+) -> None:
     """Without pandas, and in bounded memory. `columns` gives each an Arrow type's name, or "vector"."""
     if out is None or out.suffix.lower() not in _PARQUET:
-        _write_text(list(columns), rows, out)
+        _write_text(list(columns), rows if out else _flushed(rows), out)
         return
     import pyarrow as pa
     from pyarrow import parquet
 
-    schema = pa.schema({name: pa.list_(pa.float32()) if kind == "vector" else kind for name, kind in columns.items()})
+    kinds = {name: pa.list_(pa.float32()) if kind == "vector" else kind for name, kind in columns.items()}
+    schema = pa.schema(kinds, {MADE_BY: maker or ""})
     remaining = ([_encodable(cell) for cell in row] for row in rows)
     with publishing(out) as draft, parquet.ParquetWriter(draft, schema) as writer:
         while batch := list(islice(remaining, 4096)):
             writer.write_table(pa.table(list(map(list, zip(*batch, strict=True))), schema=schema))
+
+
+def _flushed(rows: Iterable[Sequence[Any]]) -> Iterable[Sequence[Any]]:
+    for row in rows:
+        yield row
+        sys.stdout.flush()
 
 
 def _write_text(columns: list[str], rows: Iterable[Sequence[Any]], out: Path | None) -> None:

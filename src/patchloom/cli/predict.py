@@ -1,15 +1,13 @@
 """`patchloom predict` and `patchloom embed`: run a model over files and write its rows."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 import patchloom
-from patchloom.cli import options
-from patchloom.cli.output import check_output, write_rows, write_table
-from patchloom.cli.terminal import tell
+from patchloom.cli import options, photos
+from patchloom.cli.output import check_output, write_table
 from patchloom.errors import InputError, check_choice, listed
 
 
@@ -19,6 +17,10 @@ def predict(
     data: options.Data,
     out: options.Out = None,
     per: options.Per = "auto",
+    top_k: Annotated[int, typer.Option(help="For photos: this many labels, in further columns.")] = 1,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="For photos: go on where a run with this --out stopped.")
+    ] = False,
     join: options.Join = False,
     channels: options.Channels = None,
     missing: options.Missing = None,
@@ -48,27 +50,11 @@ def _answer(arguments: dict[str, Any], embed: bool) -> None:
         if reading or arguments["join"]:
             raise InputError(f"--{listed(reading or ['join'])} is for recordings, but this is an image model")
         model.progress = arguments["progress"]
-        _images(model, sorted(files, key=str), out, embed)
+        photos.answer(model, sorted(files, key=str), out, embed, arguments["top_k"], arguments["resume"])
+    elif arguments["resume"] or arguments["top_k"] != 1:
+        raise InputError(f"--resume and --top-k are for image models, but this is a {model.kind}")
     else:
-        write_table(_sensors(model, files, out, arguments, model.reading() | reading, embed), out)
-
-
-def _images(model: Any, files: list[Path], out: Path | None, embed: bool) -> None:
-    failed = 0
-
-    def noting_errors(rows: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-        nonlocal failed
-        for row in rows:
-            if row[-1] is not None:
-                failed += 1
-                tell(f"error: {row[-1]}")
-            yield row
-
-    columns, rows = model.rows(files, embed)
-    write_rows(columns, noting_errors(rows), out)
-    if failed:
-        tell(f"{failed:,} of {len(files):,} files could not be read")
-        raise typer.Exit(1)
+        write_table(_sensors(model, files, out, arguments, model.reading() | reading, embed), out, model.identity())
 
 
 def _sensors(

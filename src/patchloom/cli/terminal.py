@@ -6,6 +6,8 @@ import re
 import sys
 from typing import TYPE_CHECKING
 
+import typer
+
 if TYPE_CHECKING:
     from patchloom.tasks.scores import Evaluation
 
@@ -38,3 +40,11 @@ class NoteHandler(logging.Handler):
         if (message := record.getMessage()) not in self.shown:
             self.shown |= {message}
             tell(f"note: {message}")
+
+
+def exit_if_unread(causes: list[str]) -> None:
+    """End a command that is done except for these inputs."""
+    for cause in causes:
+        tell(f"error: {cause}")
+    if causes:
+        raise typer.Exit(1)

@@ -45,14 +45,18 @@ def hold_out(data: Dataset, parts: int, window: int, rate: float | None, stratif
 
 
 def hold_out_groups(data: Dataset, groups: Sequence[Any], window: int, rate: float | None) -> Split:
-    if data.groups is None:
+    return _apart(data, data.segments[in_groups(data.segments["group"], groups)], window, rate, "group")
+
+
+def in_groups(column: pd.Series, groups: Sequence[Any]) -> np.ndarray:
+    if column.isna().all():
         raise InputError("test groups are named, but the data has no groups; name their column with group")
-    keys, wanted = data.segments["group"].map(label_key), set(map(label_key, groups))
+    keys, wanted = column.map(label_key), set(map(label_key, groups))
     if unknown := sorted(wanted - set(keys)):
         raise InputError(f"there is no group {listed(unknown)}; the groups are {listed(keys.unique(), 40)}")
     if keys.isin(wanted).all():
         raise InputError("every group is a test group, which leaves nothing to train on")
-    return _apart(data, data.segments[keys.isin(wanted)], window, rate, "group")
+    return keys.isin(wanted).to_numpy()
 
 
 def _apart(data: Dataset, test: pd.DataFrame, window: int, rate: float | None, by: str) -> Split:
@@ -61,7 +65,12 @@ def _apart(data: Dataset, test: pd.DataFrame, window: int, rate: float | None, b
 
 
 def _by_unit(segments: pd.DataFrame, units: pd.Series, classes: np.ndarray, count: int) -> list[pd.DataFrame]:
-    """Deal whole units out evenly within each one's rarest class, in runs: neighbours may overlap in time."""
+    fold = deal(units, classes, count)
+    return [segments[fold == index] for index in range(count)]
+
+
+def deal(units: pd.Series, classes: np.ndarray, count: int) -> np.ndarray:
+    """A fold for each case. Whole units go evenly within each one's rarest class, in runs: neighbours are alike."""
     unit = pd.factorize(units)[0]
     units_per_class = pd.Series(unit).groupby(classes).nunique().to_numpy()
     rarity = np.argsort(np.argsort(units_per_class, kind="stable"))
@@ -70,7 +79,7 @@ def _by_unit(segments: pd.DataFrame, units: pd.Series, classes: np.ndarray, coun
     dealt = np.arange(len(order)) % count
     fold = np.empty_like(dealt)
     fold[order] = dealt[np.lexsort((dealt, stratum[order]))]
-    return [segments[fold[unit] == index] for index in range(count)]
+    return fold[unit]
 
 
 def _by_time(segments: pd.DataFrame, classes: np.ndarray, count: int) -> list[pd.DataFrame]:

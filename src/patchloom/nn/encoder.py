@@ -40,7 +40,9 @@ class Block(nn.Module):
         self.contract = linear(hidden, width)
         self.mlp_scale = LayerScale(width) if config.layer_scale else nn.Identity()
 
-    def forward(self, x: Tensor, view: View | None = None, keep: int | None = None, merger: Merger | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, view: View | None = None, keep: int | None = None, merger: Merger | None = None
+    ) -> Tensor:
         attended = self.attention_scale(self.attention(self.attention_norm(x), view, keep))
         x = (x if keep is None else x[:, :keep]) + attended
         x = x if merger is None else merger.merge(x, self.mlp_norm)
@@ -60,7 +62,9 @@ class Encoder(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.norm = nn.LayerNorm(config.width, config.norm_eps)
 
-    def forward(self, tokens: Tokens, cache: Cache | None = None, *, keep: int | None = None, maps: list[Tensor] | None = None) -> Tokens:
+    def forward(
+        self, tokens: Tokens, cache: Cache | None = None, *, keep: int | None = None, maps: list[Tensor] | None = None
+    ) -> Tokens:
         """With a `cache`, a banded encoder goes on from the tokens of earlier calls.
 
         With `keep`, only the first tokens are returned, and the last block skips the work for the others.

@@ -13,7 +13,7 @@ from patchloom.runtime.overlap import overlapped
 from patchloom.store.checkpoints import Checkpoint
 
 Outcome = np.ndarray | InputError
-MANY = 64  # photos, from which a graph of several at a time is worth loading
+_MANY = 64  # photos, from which a graph of several at a time is worth loading
 _GRAPH_BATCH = 4
 
 
@@ -61,15 +61,17 @@ class PhotoRunner:
                 engine = OnGPU(module(), shape, self.device, self.exact or encoder.int8, touchy)
         return self._engines.setdefault(key, engine)
 
-    def outputs(self, items: Sequence[Any], decode: Callable[[Any], Outcome]) -> Iterator[Outcome]:
+    def outputs(self, items: Sequence[Any], decode: Callable[[Any], Outcome], many: bool = False) -> Iterator[Outcome]:
         """For each item, its output or why it could not be read. A bad model is refused before the first."""
         checkpoint, width = self.checkpoint, self.checkpoint.config.encoder.width
-        first = self._engine(True, _GRAPH_BATCH if len(items) >= MANY else 1)
+        first = self._engine(True, _GRAPH_BATCH if many or len(items) >= _MANY else 1)
         second = self._engine(False, 1) if checkpoint.second_look else None
 
         def finished(pixels: np.ndarray, output: np.ndarray) -> np.ndarray:
             if self._own_head:
-                logits = np.einsum("kd,d->k", checkpoint.changed["head.weight"], output) + checkpoint.changed["head.bias"]
+                logits = (
+                    np.einsum("kd,d->k", checkpoint.changed["head.weight"], output) + checkpoint.changed["head.bias"]
+                )
                 return np.concatenate([output, logits])
             unsure = second is not None and margins(output[width:]) < checkpoint.second_look
             return second(pixels[None])[0] if second is not None and unsure else output
@@ -80,7 +82,9 @@ class PhotoRunner:
             return [each if isinstance(each, InputError) else finished(each, next(outputs)) for each in batch]
 
         if isinstance(first, graphs.Graph):  # the cores are all taken, so each thread decodes its own photos
-            batches = overlapped(lambda own: answered(list(map(decode, own))), _batched(items, first.batch), first.threads)
+            batches = overlapped(
+                lambda own: answered(list(map(decode, own))), _batched(items, first.batch), first.threads
+            )
         else:
             decoded = overlapped(decode, items, min(16, os.cpu_count() or 1))
             batches = overlapped(answered, _batched(decoded, first.batch), first.threads)

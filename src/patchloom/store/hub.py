@@ -23,6 +23,10 @@ def locate(name: str | os.PathLike[str]) -> Path:
     return _cached(name) or _download(name)
 
 
+def is_downloaded(name: str) -> bool:
+    return _cached(name) is not None
+
+
 def _cached(name: str) -> Path | None:
     from huggingface_hub import constants
 

@@ -12,8 +12,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
-from sklearn.utils import check_random_state
 from torch import Tensor, nn
 
 from patchloom.data.dataset import Dataset
@@ -34,6 +32,7 @@ from patchloom.runtime.steps import Stepper, Steps
 from patchloom.store.folder import SavedModel, save_model, to_plain
 from patchloom.store.state import as_array, digest, read_state
 from patchloom.store.tensors import read_arrays, reading
+from patchloom.tasks.fitted import Fitted, seed_of
 from patchloom.training.devices import few_threads, resolve_device, seeded
 from patchloom.training.loop import Run
 
@@ -43,11 +42,11 @@ _BATCH_SAMPLES = 2**18  # a batch of this many, when predicting, stays in the pr
 _BATCH_TOKENS = 2**13
 
 
-class Unfitted(NotFittedError, InputError):
-    pass
+TorchFunction = tuple[nn.Module, Callable[[Tensor], tuple[Tensor, ...]], list[str], int]
 
 
-class SensorModel(BaseEstimator):
+class SensorModel(Fitted, BaseEstimator):
+    _learned_attribute = "network_"
     kind: ClassVar[str]
     _state: ClassVar[tuple[str, ...]]  # the fitted attributes that are saved as JSON
 
@@ -91,13 +90,6 @@ class SensorModel(BaseEstimator):
     def stride_(self) -> int:
         return self.architecture_["stride"]
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "network_")
-
-    def check_fitted(self) -> None:
-        if not self.__sklearn_is_fitted__():
-            raise Unfitted(f"this {type(self).__name__} is not fitted; call fit, or patchloom.load a saved model")
-
     def reading(self) -> dict[str, Any]:
         """The options for reading later files as the training files were read."""
         return self.schema_.read_options | {"assumed_rate": self.rate_}
@@ -123,6 +115,15 @@ class SensorModel(BaseEstimator):
         arrays = {name: tensor.cpu().numpy() for name, tensor in self.network_.state_dict().items()}
         return {"schema": asdict(self.schema_), "state": state}, arrays
 
+    def identity(self) -> str:
+        """The same only for models with the same weights and settings."""
+        config, arrays = self._learned()
+        return digest(arrays | {"settings": as_array(json.dumps(config, default=to_plain).encode())}).tobytes().hex()
+
+    def as_function(self) -> TorchFunction:
+        """For export: the network, a function of (B, C, L) float64 samples that uses it, its outputs' names, and L."""
+        raise NotImplementedError
+
     def _stepping(self) -> Steps:
         """How the model answers along a signal."""
         raise NotImplementedError
@@ -141,10 +142,9 @@ class SensorModel(BaseEstimator):
         if count is not None and (not isinstance(count, int | np.integer) or count < 1):
             raise InputError(f"count must be a whole number of streams, not {count!r}")
         reading = ReadOptions(**self.reading() | options)
-        config, arrays = self._learned()
-        settings = json.dumps([config, asdict(reading), count, steps.hop], default=to_plain)
+        settings = json.dumps([self.identity(), asdict(reading), count, steps.hop], default=to_plain)
         feed = Feed(self.schema_, reading, steps.longest_gap, count, from_text)
-        live = LiveStream(feed, Stepper(steps, count), digest(arrays | {"settings": as_array(settings.encode())}))
+        live = LiveStream(feed, Stepper(steps, count), digest({"settings": as_array(settings.encode())}))
         if state is not None:
             live.restore(read_state(state), state)
         return live
@@ -181,21 +181,12 @@ class SensorModel(BaseEstimator):
         check_choice("tokenizer", self.tokenizer, ("auto", "linear", "conv"))
         resolve_device(self.device)
         run = Run(None if limit is None else time.monotonic() + limit, self.progress)
-        seed = np.random.SeedSequence().entropy if self.random_state is None else self._seed()
-        random = np.random.default_rng(seed)
+        random = np.random.default_rng(seed_of(self.random_state))
         with few_threads(), seeded(int(random.integers(2**31))):
             yield run, random
         self.stopped_ = run.stopped
         if run.stopped == "interrupted":
             raise KeyboardInterrupt
-
-    def _seed(self) -> int:
-        try:
-            return int(check_random_state(self.random_state).randint(2**31))
-        except ValueError as error:
-            raise InputError(
-                f"random_state must be None or a whole number from 0, not {self.random_state!r}"
-            ) from error
 
     def _length(self, name: str, automatic: int, rate: float | None, rpm: float | None = None) -> int:
         length = getattr(self, name)

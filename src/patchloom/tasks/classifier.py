@@ -13,9 +13,9 @@ from torch.nn import functional
 from patchloom.data.dataset import Dataset
 from patchloom.data.splits import hold_out
 from patchloom.data.windows import Corpus, Windows
-from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 from patchloom.nn.window_model import WindowTransformer
+from patchloom.tasks.fitted import classes_of
 from patchloom.tasks.windowed import WindowModel
 from patchloom.training.augment import Augmentation
 from patchloom.training.calibration import fit_sharpness, softmax
@@ -68,8 +68,11 @@ class Classifier(ClassifierMixin, WindowModel):
         if {len(self.class_list_), len(self.class_counts_)} != {self.architecture_["outputs"]}:
             raise ValueError("its classes do not match its network")
 
+    def _rescaling(self) -> tuple[float, np.ndarray]:
+        return self.sharpness_, self._prior_correction()
+
     def _answers(self, embeddings: np.ndarray) -> np.ndarray:
-        return softmax(self.sharpness_ * self._outputs(embeddings) + self._prior_correction())
+        return softmax(super()._answers(embeddings))
 
     def _columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
         return {"label": self.classes_[answers.argmax(1)], "probability": answers.max(1)}
@@ -86,7 +89,8 @@ class Classifier(ClassifierMixin, WindowModel):
     def _train(
         self, data: Dataset, corpus: Corpus, windows: Windows, labels: np.ndarray, run: Run, random: np.random.Generator
     ) -> None:
-        self._learn_classes(labels)
+        classes, numbers = classes_of(labels)
+        self.class_list_, self.class_counts_ = list(classes), np.bincount(numbers).tolist()
         everything = pool = self._pool(windows, labels)
         held_out = None
         if split := hold_out(data, 5, self.window_, self.rate_, stratify=True):
@@ -123,16 +127,3 @@ class Classifier(ClassifierMixin, WindowModel):
         some = random.permutation(len(pool.classes))[: max(64, 2**21 // (self.window_ * len(self.channels_)))]
         cases = (pool.windows.take(some) - np.array(self.schema_.mean)[:, None]) / self.schema_.scale[:, None]
         return _AUGMENTATION.within_classes(cases, pool.classes[some])
-
-    def _learn_classes(self, labels: np.ndarray) -> None:
-        try:
-            classes, counts = np.unique(labels, return_counts=True)
-        except TypeError as error:
-            raise InputError(
-                f"labels must be all text or all numbers; they are {listed(map(repr, set(labels)))}"
-            ) from error
-        if len(classes) < 2:
-            raise InputError(f"every window is labelled {classes[0]}; a classifier needs two classes or more")
-        if classes.dtype.kind == "f" and len(classes) > 20 and (classes % 1).any():
-            raise InputError(f"the labels are {len(classes):,} different measurements; use a Regressor (fit regress)")
-        self.class_list_, self.class_counts_ = classes.tolist(), counts.tolist()

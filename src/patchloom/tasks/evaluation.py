@@ -1,19 +1,20 @@
 """`evaluate`: a model's score on data with known answers."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from patchloom.data.dataset import Dataset, label_key, label_runs, one_per_case
-from patchloom.data.readers.datasets import as_dataset, read_dataset, read_faults, read_labelled_images
+from patchloom.data.photos import Photos, as_photos
+from patchloom.data.readers.datasets import as_dataset, read_dataset, read_faults
 from patchloom.data.readers.options import ReadOptions, as_list
 from patchloom.data.readers.paths import are_paths
 from patchloom.data.readers.recordings import as_recordings
 from patchloom.data.recording import Recording
 from patchloom.errors import InputError, listed
 from patchloom.tasks.alarms import evaluate_detector
+from patchloom.tasks.loading import as_model
 from patchloom.tasks.scores import Evaluation, score_answers, score_forecasts
 
 if TYPE_CHECKING:
@@ -28,9 +29,9 @@ def evaluate(model: Any, data: Any, y: Any = None, groups: Any = None, **options
     image model it is a folder per class, a manifest, or images with `y`. For a detector, `y` or a label column marks
     the faults, and `normal` names the labels that are none.
     """
+    model = as_model(model)
     if model.kind == "image":
-        return _evaluate_images(model, data, y, options.get("label"))
-    model.check_fitted()
+        return _evaluate_images(model, as_photos(data, y, groups, options.get("label"), options.get("group")))
     options = model.reading() | options
     if model.kind == "forecaster":
         if named := {"label", "group"} & set(options):
@@ -107,26 +108,16 @@ def evaluate_forecaster(
     return result
 
 
-def _evaluate_images(model: "ImageModel", images: Any, y: Any, label: str | None) -> Evaluation:
-    if y is None:
-        if not are_paths(images):
-            raise InputError("images in memory need their labels: pass y")
-        images, y = read_labelled_images([Path(images)] if not isinstance(images, list | tuple) else images, label)
-    table = model.annotate(images)
-    # A class goes by its index, its whole name, or any of the synonyms in its name.
-    names = {part.strip().casefold(): name for name in reversed(model.classes_) for part in name.split(",")}
-    names = {str(index): name for index, name in enumerate(model.classes_)} | names
-    names |= {name.casefold(): name for name in model.classes_}
-    given = pd.Series(one_per_case("y", y, len(table))).map(label_key).str.casefold()
-    truth = given.map(lambda key: names.get(key, names.get(key.replace("_", " "))))
-    if truth.isna().any():
-        raise InputError(
-            f"the model has no class {listed(given[truth.isna()].unique(), 5)}; it has {listed(model.classes_, 5)}"
-        )
+def _evaluate_images(model: "ImageModel", photos: Photos) -> Evaluation:
+    indices = {label: model.class_index(label_key(label)) for label in photos.table["label"].unique()}
+    truth = pd.Series(model.classes_[photos.table["label"].map(indices)])
+    table = model.annotate(photos.items)
     readable = table["error"].isna()
     if not readable.any():
         raise InputError(f"no image could be read: {table['error'].iloc[0]}")
-    answers = pd.DataFrame({"truth": truth, "label": table["label"], "baseline": truth.mode()[0], "group": None})
+    answers = photos.table.assign(truth=truth, label=table["label"], baseline=truth.mode()[0])
     result = score_answers(answers[readable], "commonest class", "images")
     result.unread = table["error"].dropna().tolist()
+    if seen := photos.table["digest"].isin(model.checkpoint.seen).sum():
+        result.notes.append(f"{seen:,} of these {len(photos):,} photos were trained on, so this score flatters")
     return result

@@ -61,6 +61,8 @@ def explain_photo(model: "ImageModel", image: Any, label: Any) -> Explanation:
     shades = Image.fromarray(np.round(255 * grid / (grid.max() or 1)).astype(np.uint8))
     heat.paste(shades.resize(size, Image.Resampling.BICUBIC), (int(left), int(top)))
     tinted = Image.blend(photo, Image.new("RGB", photo.size, _GLOW), 0.45)
-    overlay = Image.composite(tinted, photo.point(lambda shade: shade * 0.45), heat.point(lambda shade: 16 * shade**0.5))
+    overlay = Image.composite(
+        tinted, photo.point(lambda shade: shade * 0.45), heat.point(lambda shade: 16 * shade**0.5)
+    )
     name = None if index is None else model.checkpoint.labels[index]
     return Explanation(name, probability, np.asarray(heat, np.float32) / 255, overlay)

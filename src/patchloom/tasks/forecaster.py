@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from patchloom.feedback import note
 from patchloom.nn.patchtst import BlendedForecast, PatchTST
 from patchloom.runtime.live import LiveStream
 from patchloom.runtime.steps import Columns, Memory, Steps
-from patchloom.tasks.base import SensorModel, fingerprint
+from patchloom.tasks.base import SensorModel, TorchFunction, fingerprint
 from patchloom.training.devices import resolve_device
 from patchloom.training.forecasting import BATCH_SERIES, ForecastTrainer, best_season, seasonal_naive
 from patchloom.training.loop import Run
@@ -214,6 +215,10 @@ class Forecaster(SensorModel):
         self.check_fitted()
         steps = replace(self._stepping(), hop=to_samples("hop", hop, self.rate_, self.rpm))
         return self._live(steps, count, state, **options)
+
+    def as_function(self) -> TorchFunction:
+        network = deepcopy(self.network_).cpu()
+        return network, lambda x: (network(x),), ["forecast"], self.context_
 
     def _stepping(self) -> Steps:
         context, horizon, channels = self.context_, self.horizon_, self.channels_

@@ -5,20 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
 from patchloom.data.dataset import Dataset
 from patchloom.data.lengths import describe_length
+from patchloom.data.photos import Photos
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
-from patchloom.data.splits import Split, folds, hold_out, hold_out_groups
+from patchloom.data.splits import Split, folds, hold_out, hold_out_groups, in_groups
 from patchloom.errors import InputError, check_positive, listed
 from patchloom.tasks.alarms import evaluate_detector, faulty, normal_starts
-from patchloom.tasks.evaluation import answers_and_notes, evaluate_forecaster, score_windows
-from patchloom.tasks.scores import Evaluation
+from patchloom.tasks.evaluation import answers_and_notes, evaluate, evaluate_forecaster, score_windows
+from patchloom.tasks.scores import Evaluation, score_answers
 
 _TEST_PARTS = 4  # a quarter of the labelled data is held out
+_MOST_FOLDED = 5000  # photos
 _TEST_SHARE = 0.2  # of a series, at its end
 
 
@@ -135,6 +138,37 @@ class Fitter:
         if self.protocol.refits:
             self._fit(recordings, 1, **fixed)
         return replace(result, split=f"the last {describe_length(held, rate)}, held out by time")
+
+    def photos(self, photos: Photos) -> Evaluation:
+        """For an image classifier. A head trains in moments, so by default every photo is tested, in folds."""
+        protocol, prepared = self.protocol, self.template.prepare(photos)
+        if protocol.test is not None:
+            result = evaluate(self._fit(prepared, 1), protocol.test)
+            return replace(result, split="the test data given", unread=prepared.unread + result.unread)
+        by = "group" if prepared.grouped else "photo"
+        if protocol.test_groups is not None:
+            tested = in_groups(prepared.table["group"], protocol.test_groups)
+            splits, split = [(np.flatnonzero(~tested), np.flatnonzero(tested))], f"group {listed(protocol.test_groups)}"
+        elif protocol.folds or (prepared.pixels is None and protocol.refits and len(prepared) <= _MOST_FOLDED):
+            splits = prepared.folds(protocol.folds or 5)
+            split = f"{len(splits)} folds by {by}"
+        else:
+            splits, split = prepared.folds(_TEST_PARTS)[:1], f"a quarter held out by {by}"
+        if not splits:
+            raise InputError("there are too few photos to hold any out for a score; give several of each class")
+        tables, notes = [], []
+        for done, (train, test) in enumerate(splits):
+            model, held = self._fit(prepared[train], len(splits) - done + protocol.refits), prepared[test]
+            commonest = prepared.table["label"].iloc[train].mode()[0]
+            tables.append(
+                held.table.assign(truth=held.table["label"], label=model.predict_prepared(held), baseline=commonest)
+            )
+        if not prepared.grouped:
+            notes.append("no group was held out, so near-copies of one scene on both sides would flatter this score")
+        result = score_answers(pd.concat(tables, ignore_index=True), "commonest class", "images")
+        if protocol.refits:
+            self._fit(prepared, 1)
+        return replace(result, split=split, notes=notes, unread=prepared.unread)
 
     def detections(self, data: Dataset, normal: Sequence[str] | None) -> Evaluation:
         """Train on the normal running that each recording starts with, and score on all that follows."""

@@ -124,7 +124,12 @@ class ImageModel:
         names = list(enumerate(map(str, self.checkpoint.labels)))
         numbers = {} if any(name.isdigit() for _, name in names) else {str(index): index for index, _ in names}
         synonyms = {part.strip().casefold(): index for index, name in reversed(names) for part in name.split(",")}
-        return numbers | synonyms | {name.casefold(): index for index, name in names} | {name: index for index, name in names}
+        return (
+            numbers
+            | synonyms
+            | {name.casefold(): index for index, name in names}
+            | {name: index for index, name in names}
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a patchloom model folder, which opens with no hub."""

@@ -35,3 +35,20 @@ def load(name: str | os.PathLike[str], *, precision: str = "auto", device: str =
     from patchloom.tasks.images import ImageModel
 
     return ImageModel(open_checkpoint(name), precision, device)
+
+
+def as_model(model: Any) -> Any:
+    """A fitted model from itself or its name. An `ImageClassifier` gives the image model that it made."""
+    if isinstance(model, str | os.PathLike):
+        return load(model)
+    if not hasattr(model, "kind"):
+        raise InputError(f"expected a patchloom model or its folder, not {type(model).__name__}")
+    if hasattr(model, "check_fitted"):
+        model.check_fitted()
+    return getattr(model, "model_", model)
+
+
+def load_image_model(model: Any) -> Any:
+    if (model := as_model(model)).kind != IMAGE:
+        raise InputError(f"this is for image models, not for a {model.kind}")
+    return model

@@ -39,8 +39,8 @@ class Regressor(RegressorMixin, WindowModel):
         """A value for each case, in the labels' unit."""
         return self._per_case(X, self._answers)[:, 0]
 
-    def _answers(self, embeddings: np.ndarray) -> np.ndarray:
-        return self._outputs(embeddings).astype(np.float64) * self.target_spread_ + self.target_mean_
+    def _rescaling(self) -> tuple[float, np.ndarray]:
+        return self.target_spread_, np.array([self.target_mean_])
 
     def _columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
         return {"value": answers[:, 0]}

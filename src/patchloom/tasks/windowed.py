@@ -1,6 +1,7 @@
 """What the classifier and the regressor share: from cases to windows, and from windows back to cases."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from patchloom.data.dataset import Dataset, label_key
 from patchloom.data.lengths import Length
@@ -22,7 +24,7 @@ from patchloom.feedback import note
 from patchloom.nn.window_model import WindowTransformer
 from patchloom.runtime.steps import Columns, Memory, Stepper, Steps
 from patchloom.runtime.traits import moving_count
-from patchloom.tasks.base import SensorModel, fingerprint
+from patchloom.tasks.base import SensorModel, TorchFunction, fingerprint
 from patchloom.training.augment import Augmentation, draw
 from patchloom.training.devices import few_threads, resolve_device
 from patchloom.training.loop import Plan, Run
@@ -104,9 +106,31 @@ class WindowModel(SensorModel):
         """Set `network_`."""
         raise NotImplementedError
 
+    def _rescaling(self) -> tuple[float, np.ndarray]:
+        """The gain and the offsets from the network's outputs to logits or to a value."""
+        raise NotImplementedError
+
     def _answers(self, embeddings: np.ndarray) -> np.ndarray:
         """For each window, its probabilities or its value: (windows, outputs)."""
-        raise NotImplementedError
+        gain, offset = self._rescaling()
+        return self._outputs(embeddings).astype(np.float64) * gain + offset
+
+    def as_function(self) -> TorchFunction:
+        network = deepcopy(self.network_).cpu()
+        scaled, (gain, offsets) = self._scaling(network), self._rescaling()
+        offset, labels = torch.from_numpy(offsets), self.kind == "classifier"
+
+        def function(x: Tensor) -> tuple[Tensor, ...]:
+            embedding = network.embed(scaled(pad(x, (self._lead, 0), value=torch.nan)))
+            answer = network.head(embedding).double() * gain + offset
+            return answer.softmax(1) if labels else answer[:, 0], embedding
+
+        return network, function, ["probabilities" if labels else "value", "embedding"], self.window_
+
+    @property
+    def _lead(self) -> int:
+        """The samples before its window that a causal model is shown."""
+        return self.history_ + -(self.window_ + self.history_) % self.stride_ if self.history_ else 0
 
     def _columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
         """Answers as the columns of a table."""
@@ -212,7 +236,7 @@ class WindowModel(SensorModel):
         network = network or self.network_
         scaled = self._scaling(network)
         if self.history_:  # the same length for every batch, so that a case's answer never depends on the others
-            windows = windows.with_lead(self.history_ + -(self.window_ + self.history_) % self.stride_)
+            windows = windows.with_lead(self._lead)
         return self._apply(lambda x: network.embed(scaled(x)), windows, network)
 
     def _outputs(self, embeddings: np.ndarray, network: WindowTransformer | None = None) -> np.ndarray:

@@ -12,7 +12,6 @@ from patchloom.data.readers.archives import is_archive, read_archive
 from patchloom.data.readers.manifests import is_manifest, read_manifest
 from patchloom.data.readers.options import ReadOptions, find_column, require_column
 from patchloom.data.readers.paths import (
-    IMAGE_SUFFIXES,
     TABLE_SUFFIXES,
     PathLike,
     are_paths,
@@ -54,7 +53,7 @@ def read_dataset(
     else:
         with few_notes():
             data = _read_labelled(source, label, group, reading)
-    data.segments = data.segments.assign(label=_typed(data.segments["label"]), group=_typed(data.segments["group"]))
+    data.segments = data.segments.assign(label=typed(data.segments["label"]), group=typed(data.segments["group"]))
     unlabelled = data.segments["label"].isna()
     if not unlabelled.all():
         data = data.with_background(background) if background is not None else data
@@ -72,10 +71,10 @@ def _without_unlabelled(data: Dataset, background: Any) -> Dataset:
         return data.with_segments(data.segments.assign(label=data.segments["label"].astype(object).fillna(background)))
     if unlabelled.any():
         note(f"{unlabelled.sum():,} stretches have no label, and are left out; background gives them a class")
-    return data.with_segments(data.segments[~unlabelled].assign(label=_typed(data.segments["label"][~unlabelled])))
+    return data.with_segments(data.segments[~unlabelled].assign(label=typed(data.segments["label"][~unlabelled])))
 
 
-def _typed(column: pd.Series) -> pd.Series:
+def typed(column: pd.Series) -> pd.Series:
     """Whole numbers where all are spelled as such; otherwise exactly as written, so "007" stays "007"."""
     if column.dtype.kind != "O" or column.isna().any():
         return column
@@ -138,20 +137,6 @@ def read_faults(
         raise InputError(f"no file has a column {label} with labels; there is {listed(data.recordings[0].channels)}")
     data.read_options = {key: value for key, value in {"label": label, "group": group}.items() if value}
     return data
-
-
-def read_labelled_images(source: Sequence[PathLike], label: str | None) -> tuple[list[Path], list[Any]]:
-    """The images of a manifest or of class folders, and their labels."""
-    first = Path(source[0])
-    if len(source) == 1 and first.is_file() and first.suffix.lower() in TABLE_SUFFIXES:
-        table = read_table(first, ["path", (label or "label").casefold()]).dropna(how="all")
-        columns = {"path": "path" if find_column("path", list(table)) else "file", "label": label or "label"}
-        paths, labels = (table[require_column(role, name, list(table), str(first))] for role, name in columns.items())
-        return [first.parent / str(path) for path in paths], labels.tolist()
-    folders = class_folders(find_files(source, IMAGE_SUFFIXES), source)
-    if not folders:
-        raise InputError(f"{first} has no labels: put the images in a folder per class, or list them in a manifest")
-    return list(folders), list(folders.values())
 
 
 def _read_labelled(

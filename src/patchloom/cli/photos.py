@@ -1,0 +1,133 @@
+"""The commands for photos alone, `explain` and `optimize`, and `predict` and `embed` on them."""
+
+import json as json_module
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+import patchloom
+from patchloom.cli import options
+from patchloom.cli.output import write_rows
+from patchloom.cli.terminal import exit_if_unread, printable, tell
+from patchloom.errors import InputError
+
+
+def answer(model: Any, files: list[Path], out: Path | None, embed: bool, top_k: int, resume: bool) -> None:
+    from patchloom.store.journal import Journal
+
+    columns = model.columns(embed, top_k)
+
+    def compute(some: list[Path]) -> Iterator[Sequence[Any]]:
+        return model.rows(some, embed, top_k)
+
+    if out is None:
+        if resume:
+            raise InputError("--resume needs --out, the file that was being written")
+        return _write(columns, compute(files), None, len(files))
+    maker, error = model.identity(), list(columns).index("error")
+    journal = Journal(out.with_name(f"{out.name}.partial"), [maker, model.precision, list(columns)], resume)
+    finished = False
+    try:
+        rows = journal.rows(files, compute, failed=lambda row: row[error] is not None)
+        _write(columns, rows, out, len(files), maker)
+        finished = True
+    except typer.Exit:
+        finished = True
+        raise
+    except KeyboardInterrupt:
+        tell(f"interrupted: the rows so far are in {journal.path}; add --resume to go on")
+        raise
+    finally:
+        journal.close(finished)
+
+
+def _write(
+    columns: dict[str, str], rows: Iterator[Sequence[Any]], out: Path | None, count: int, maker: str | None = None
+) -> None:
+    failed, error = 0, list(columns).index("error")
+
+    def noting_errors() -> Iterator[Sequence[Any]]:
+        nonlocal failed
+        for row in rows:
+            if row[error] is not None:
+                failed += 1
+                tell(f"error: {row[error]}")
+            yield row
+
+    write_rows(columns, noting_errors(), out, maker)
+    if failed:
+        tell(f"{failed:,} of {count:,} files could not be read")
+        raise typer.Exit(1)
+
+
+def explain(
+    model: options.Model,
+    data: options.Data,
+    out: Annotated[Path, Option(help="The folder for the pictures.", show_default=False)],
+    label: Annotated[str | None, Option(help="The class to explain. Default: each photo's own.")] = None,
+    progress: options.Progress = None,
+) -> None:
+    """Show on each photo which parts decided its label."""
+    from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files
+    from patchloom.feedback import tracked
+    from patchloom.store.atomic import check_writable
+    from patchloom.tasks.loading import load_image_model
+
+    loaded = load_image_model(model)
+    if label is not None:
+        loaded.class_index(label)
+    if out.is_file():
+        raise InputError(f"--out {out} is a file; name a folder")
+    check_writable(out)
+    files = sorted(
+        {file for file in find_files(data, IMAGE_SUFFIXES) if not file.name.endswith(".explained.jpg")}, key=str
+    )
+    if not files:
+        raise InputError("these files are all explanations; name the photos themselves")
+    root = os.path.commonpath([os.path.abspath(file.parent) for file in files])
+
+    def row(file: Path) -> tuple[Any, ...]:
+        try:
+            explanation = loaded.explain(file, label)
+        except InputError as error:
+            return str(file), None, None, None, str(error)
+        explanation.save(picture := out / f"{os.path.relpath(file, root)}.explained.jpg")
+        return (
+            str(file),
+            explanation.label,
+            explanation.probability and round(explanation.probability, 6),
+            str(picture),
+            None,
+        )
+
+    loaded.outcomes([])  # a bad model is refused once, not for each photo
+    columns = dict.fromkeys(["path", "label", "probability", "picture", "error"], "string")
+    _write(columns, tracked(map(row, files), len(files), "Explaining", progress), None, len(files))
+
+
+def optimize(
+    model: options.Model,
+    photos: options.Data,
+    out: options.ModelOut,
+    agreement: Annotated[float, Option(help="The share of labels to keep; with no head, the mean cosine.")] = 0.97,
+    time_limit: Annotated[float, Option(help="Seconds.")] = 300,
+    progress: options.Progress = None,
+    json: options.Json = False,
+) -> None:
+    """Make the fastest image model that keeps its answers on photos like these."""
+    from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files
+    from patchloom.store.folder import check_destination
+
+    check_destination(out)
+    if out.exists() and Path(model).exists() and out.samefile(model):
+        raise InputError(f"--out {out} is the model itself, whose exact weights would be lost; choose another folder")
+    files = find_files(photos, IMAGE_SUFFIXES)
+    result = patchloom.optimize(model, files, agreement, time_limit=time_limit, progress=progress)
+    result.model.save(out)
+    print(json_module.dumps(result.to_dict()) if json else printable(str(result)))
+    tell(f"Saved {out}")
+    exit_if_unread(result.unread)

@@ -1,0 +1,30 @@
+"""`patchloom similar`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import patchloom
+from patchloom.cli import options
+from patchloom.cli.output import check_output, write_table
+from patchloom.cli.terminal import exit_if_unread
+
+
+def similar(
+    model: options.Model,
+    query: options.Data,
+    index: Annotated[Path, Option(help="A Parquet file that embed wrote with this model.", show_default=False)],
+    top_k: Annotated[int, Option(help="How many rows for each query.")] = 10,
+    out: options.Out = None,
+    precision: options.Precision = "auto",
+    device: options.Device = "auto",
+) -> None:
+    """Find the photos or recordings that are most like these."""
+    from patchloom.data.readers.paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files
+
+    loaded = patchloom.load(model, precision=precision, device=device)
+    files = find_files(query, IMAGE_SUFFIXES if loaded.kind == "image" else TABLE_SUFFIXES)
+    check_output(out, [index, *files])
+    write_table(table := patchloom.similar(loaded, files, index, top_k), out)
+    exit_if_unread(table["error"].dropna().tolist())

@@ -1,0 +1,113 @@
+"""Training a ViT on photos: its last blocks, all of it, or from nothing."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchloom.feedback import tracked
+from patchloom.nn.encoder import Encoder
+from patchloom.nn.photo_model import PhotoModel
+from patchloom.nn.tokens import Tokens
+from patchloom.nn.vit import ViT
+from patchloom.training.calibration import fit_sharpness
+from patchloom.training.loop import Plan, Run, train
+
+_CALIBRATE_AT = 0.7  # of the way; the photos held out for it are trained on from there
+
+
+class _Tail(nn.Module):
+    """The last blocks and the head of a ViT, sharing its weights."""
+
+    def __init__(self, vit: ViT, blocks: int) -> None:
+        super().__init__()
+        self.encoder, self.head = Encoder(replace(vit.config.encoder, depth=0)), vit.head
+        self.encoder.config = replace(vit.config.encoder, depth=blocks)
+        self.encoder.blocks, self.encoder.norm = vit.encoder.blocks[-blocks:], vit.encoder.norm
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        assert self.head is not None
+        return self.head(self.encoder(Tokens(tokens), keep=1).values[:, 0])
+
+
+def automatic_plan(photos: int, blocks: int | None, scratch: bool) -> tuple[Plan, int]:
+    """The plan and the batch size."""
+    if scratch:
+        return Plan(int(np.clip(2 * photos, 800, 20_000)), 2e-3), 32
+    return Plan(int(np.clip(photos / 2, 80, 4000)), 2e-5 if blocks is None else 1e-4), 16
+
+
+def finetune(
+    model: PhotoModel,
+    pixels: Sequence[np.ndarray],
+    classes: np.ndarray,
+    held_out: np.ndarray,
+    blocks: int | None,
+    plan: Plan,
+    batch: int,
+    half: bool,
+    run: Run,
+    random: np.random.Generator,
+) -> dict[str, np.ndarray]:
+    """The tensors of `model.vit` that training changes. `blocks` is how many train, from the last; None is everything.
+
+    The rows `held_out` calibrate the probabilities. With `half`, the matrix products are in bf16.
+    """
+    vit, device = model.vit, model.gain.device
+    arithmetic = torch.autocast(device.type, torch.bfloat16, enabled=half, cache_enabled=False)
+
+    def images(rows: Sequence[int] | np.ndarray) -> Tensor:
+        return model.normalised(torch.from_numpy(np.stack([pixels[row] for row in rows])).to(device))
+
+    network: nn.Module = vit if blocks is None else _Tail(vit, blocks)
+    if blocks is not None:  # the frozen blocks are run once, so these photos are not varied
+        with torch.no_grad(), arithmetic, tempfile.TemporaryFile() as file:
+            for first in tracked(starts := range(0, len(pixels), batch), len(starts), "Frozen blocks", run.progress):
+                x = vit.tokenizer(images(range(first, min(first + batch, len(pixels))))).values
+                for block in vit.encoder.blocks[:-blocks]:
+                    x = block(x)
+                file.write(x.clamp(-6e4, 6e4).half().cpu().numpy().tobytes())
+            file.flush()
+            tokens = np.memmap(file, np.float16, "r", shape=(len(pixels), *x.shape[1:]))
+
+    def logits(network: nn.Module, rows: np.ndarray, varied: bool) -> Tensor:
+        x = images(rows) if blocks is None else torch.from_numpy(tokens[rows]).to(device).float()
+        x = _varied(x, random) if varied and blocks is None else x
+        with arithmetic:
+            return network(x).float()
+
+    pool, sharpness = np.setdiff1d(np.arange(len(classes)), held_out), 1.0
+
+    def next_loss(network: nn.Module) -> Tensor:
+        rows = random.choice(pool, batch)
+        target = torch.from_numpy(classes[rows]).to(device)
+        return functional.cross_entropy(logits(network, rows, True), target, label_smoothing=0.1)
+
+    def calibrate(averaged: nn.Module) -> None:
+        nonlocal pool, sharpness
+        pool = np.arange(len(classes))
+        if len(held_out):
+            with torch.no_grad():
+                parts = [logits(averaged, rows, False) for rows in np.array_split(held_out, 1 + len(held_out) // batch)]
+            sharpness = fit_sharpness(torch.cat(parts).cpu().numpy(), np.zeros(1), classes[held_out])
+
+    trained = train(network, next_loss, replace(plan, checks=[_CALIBRATE_AT]), run, calibrate)
+    network.load_state_dict(trained.state_dict())
+    changed = {id(parameter) for parameter in network.parameters()}
+    return {
+        name: parameter.detach().cpu().numpy() * np.float32(sharpness if name.startswith("head.") else 1)
+        for name, parameter in vit.named_parameters()
+        if id(parameter) in changed
+    }
+
+
+def _varied(images: Tensor, random: np.random.Generator) -> Tensor:
+    """Shrunk a little and moved within the frame. Nothing is cropped, flipped or recoloured: that may be the label."""
+    zoom = random.uniform(1, 1.2, (len(images), 2, 1))
+    moves = np.concatenate([zoom * np.eye(2), (zoom - 1) * random.uniform(-1, 1, zoom.shape)], -1)
+    grid = functional.affine_grid(torch.from_numpy(moves).to(images), list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
