@@ -106,7 +106,8 @@ def fit_windows(
         photos, test_photos = (paths and as_photos(paths, label=label, group=group) for paths in (data, test))
         tell(f"{len(photos):,} photos in {photos.table['label'].nunique():,} classes")
         photo_fitter = _fitter(patchloom.ImageClassifier, command.params, test=test_photos or None, **ways)
-        return run(photo_fitter, lambda: photo_fitter.photos(photos), [], out, json)
+        run(photo_fitter, lambda: photo_fitter.photos(photos), [], out, json)
+        return
     _refuse(changed & for_photos, "photos, but these are recordings")
     labelling = options.given(label=label, group=group, classes=options.list_or_mapping(classes), background=background)
 

@@ -9,7 +9,6 @@ from torch.nn import functional
 from patchloom.errors import MAX_TOKENS, InputError, check_limit
 from patchloom.nn.attention import Attention, View
 from patchloom.nn.cache import Cache
-from patchloom.nn.int8 import Int8Linear
 from patchloom.nn.merging import Merger
 from patchloom.nn.positions import rotary_turns
 from patchloom.nn.tokens import Tokens
@@ -31,13 +30,12 @@ class Block(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         width, hidden = config.width, config.hidden or 4 * config.width
-        linear = Int8Linear if config.int8 else nn.Linear
         self.attention_norm = nn.LayerNorm(width, config.norm_eps)
-        self.attention = Attention(width, config.heads, linear)
+        self.attention = Attention(width, config.heads)
         self.attention_scale = LayerScale(width) if config.layer_scale else nn.Identity()
         self.mlp_norm = nn.LayerNorm(width, config.norm_eps)
-        self.expand = linear(width, hidden)
-        self.contract = linear(hidden, width)
+        self.expand = nn.Linear(width, hidden)
+        self.contract = nn.Linear(hidden, width)
         self.mlp_scale = LayerScale(width) if config.layer_scale else nn.Identity()
 
     def forward(

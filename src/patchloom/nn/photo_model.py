@@ -1,11 +1,16 @@
 """A ViT with its normalisation, as it is run and exported."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor, nn
 
+from patchloom.nn.int8 import to_int8
 from patchloom.nn.vit import ViT
+from patchloom.nn.weights import checkpoint_tensors
 from patchloom.store.checkpoints import Checkpoint
 from patchloom.store.configs import Preprocessing
+from patchloom.store.tensors import reading
 
 
 class PhotoModel(nn.Module):
@@ -22,8 +27,13 @@ class PhotoModel(nn.Module):
         self.register_buffer("offset", -mean / std)
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "PhotoModel":
-        return cls(ViT.from_pretrained(checkpoint), checkpoint.preprocessing).eval()
+    def of(cls, checkpoint: Checkpoint, weight_levels: int = 127) -> "PhotoModel":
+        tensors = checkpoint_tensors(checkpoint)
+        vit = ViT.with_tensors(checkpoint, tensors)
+        if checkpoint.int8:
+            with reading(Path(checkpoint.name)):
+                to_int8(vit.encoder, tensors, weight_levels)
+        return cls(vit, checkpoint.preprocessing).eval()
 
     def normalised(self, pixels: Tensor) -> Tensor:
         return pixels.permute(0, 3, 1, 2).float() * self.gain + self.offset

@@ -1,12 +1,14 @@
 """The Vision Transformer."""
 
 import os
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from patchloom.errors import InputError
 from patchloom.nn.encoder import Encoder
+from patchloom.nn.int8 import RANGES
 from patchloom.nn.tokenizers.image import ImageTokenizer
 from patchloom.nn.weights import build_with, checkpoint_tensors
 from patchloom.store.checkpoints import Checkpoint, open_checkpoint
@@ -36,7 +38,12 @@ class ViT(nn.Module):
     def from_pretrained(cls, name: str | os.PathLike[str] | Checkpoint) -> "ViT":
         """A trained model, in evaluation mode, from a hub name, a checkpoint folder or a saved image model."""
         checkpoint = name if isinstance(name, Checkpoint) else open_checkpoint(name)
-        return build_with(lambda: cls(checkpoint.config), checkpoint_tensors(checkpoint), checkpoint.name)
+        return cls.with_tensors(checkpoint, checkpoint_tensors(checkpoint))
+
+    @classmethod
+    def with_tensors(cls, checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> "ViT":
+        weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(RANGES)}
+        return build_with(lambda: cls(checkpoint.config), weights, checkpoint.name)
 
     def embed(self, images: Tensor) -> Tensor:
         """The class token after the last LayerNorm: (B, D)."""

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from patchloom.errors import InputError
 from patchloom.feedback import note
 from patchloom.store.cache import cached_file
 
@@ -37,13 +36,15 @@ def has_bf16() -> bool:
 @cache
 def int8_weight_levels() -> int:
     """The largest weight that this processor multiplies exactly. Without VNNI, sums of two products overflow."""
+    import torch
+
     from patchloom.nn.int8 import Int8Linear
 
-    probe, shape = Int8Linear(64, 64), (1, 16, 64)
-    for tensor, value in (probe.weight, 127), (probe.gain, 1), (probe.scale, 1 / 127):
-        tensor.fill_(value)
+    ones, shape = torch.nn.utils.skip_init(torch.nn.Linear, 64, 64).requires_grad_(False), (1, 16, 64)
+    ones.weight.fill_(1), ones.bias.fill_(0)
+    probe = Int8Linear(ones, torch.tensor([0.0, 0, 255]).outer(torch.ones(64)), 127)
     compiled = _openvino().Core().compile_model(_convert(probe, shape), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    return 127 if np.allclose(compiled(np.full(shape, 255, np.uint8))[0], 255 * 64) else 63
+    return 127 if np.allclose(compiled(np.full(shape, 255, np.uint8))[0], 255 * 64, 1e-2) else 63
 
 
 class Graph:
@@ -66,7 +67,6 @@ class Graph:
         def build() -> bytes:
             note("compiling the model for this processor, once")
             network = module()
-            _check_int8(network)
             graph = compiled(network, 1)
             if batch > 1:  # kept only where it gives the very bits that one input alone gives
                 together, noise = (
@@ -101,15 +101,6 @@ class Graph:
         output = request.infer([np.resize(pixels, (self.batch, *pixels.shape[1:]))])[0]
         self._idle.put(request)
         return output[: len(pixels)]
-
-
-def _check_int8(network: Any) -> None:
-    weights = [tensor for tensor in network.buffers() if not tensor.is_floating_point()]
-    if weights and max(int(tensor.max()) for tensor in weights) > int8_weight_levels():
-        raise InputError(
-            "this model was optimized on a processor with wider int8 arithmetic, and would give wrong answers here; "
-            "run optimize on the original model on this machine"
-        )
 
 
 def _convert(module: Any, shape: tuple[int, ...]) -> Any:

@@ -1,7 +1,9 @@
 """From photos to a checkpoint's outputs: in order, in bounded memory, with decoding overlapped."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, Protocol
 
@@ -31,41 +33,43 @@ class PhotoRunner:
         self.checkpoint, self.exact, self.device, self.cached = checkpoint, precision == "float32", device, cached
         # A head that was just fitted is applied here, so that its backbone's graph serves.
         self._own_head = set(checkpoint.changed) == {"head.weight", "head.bias"}
+        self._compiles, self._building = device == "cpu" and graphs.is_available(), threading.Lock()
         self._engines: dict[tuple[bool, int], Engine] = {}
 
-    def _engine(self, merging: bool, batch: int) -> Engine:
-        compiles = self.device == "cpu" and graphs.is_available()
-        key = merging, batch if compiles else 0
-        if key in self._engines:
+    def _engine(self, optimized: bool, batch: int) -> Engine:
+        key = optimized, batch if self._compiles else 0
+        with self._building:
+            if key not in self._engines:
+                self._engines[key] = self._build(optimized, batch)
             return self._engines[key]
+
+    def _build(self, optimized: bool, batch: int) -> Engine:
         checkpoint = self.checkpoint.headless() if self._own_head else self.checkpoint
-        checkpoint = checkpoint if merging else checkpoint.unmerged()
-        shape, encoder = (*checkpoint.preprocessing.size, 3), checkpoint.config.encoder
+        # Int8 gains only in a compiled graph, and float32 is asked for to get the original's answers.
+        checkpoint = checkpoint if optimized and not self.exact else checkpoint.unoptimized()
+        checkpoint, shape = replace(checkpoint, int8=checkpoint.int8 and self._compiles), (*checkpoint.preprocessing.size, 3)
 
         def module() -> Any:
             from patchloom.nn.photo_model import PhotoModel
 
-            return PhotoModel.of(checkpoint)
+            return PhotoModel.of(checkpoint, graphs.int8_weight_levels()) if checkpoint.int8 else PhotoModel.of(checkpoint)
 
-        engine: Engine
-        if compiles:
-            engine = graphs.Graph(checkpoint.identity() if self.cached else None, module, shape, self.exact, batch)
-        else:
-            from patchloom.runtime.eager import OnGPU, OnProcessor
+        if self._compiles:
+            return graphs.Graph(checkpoint.identity() if self.cached else None, module, shape, self.exact, batch)
+        from patchloom.runtime.eager import OnGPU, OnProcessor
 
-            # Rounding differs with the batch's size, and merging or int8 would make more of that.
-            touchy = bool(encoder.merge) or encoder.int8
-            if self.device == "cpu":
-                engine = OnProcessor(module(), 1 if touchy else 16)
-            else:
-                engine = OnGPU(module(), shape, self.device, self.exact or encoder.int8, touchy)
-        return self._engines.setdefault(key, engine)
+        # Rounding differs with the batch's size, and merging would make other choices of that.
+        if self.device == "cpu":
+            return OnProcessor(module(), 1 if checkpoint.optimized else 16)
+        return OnGPU(module(), shape, self.device, self.exact, checkpoint.optimized)
 
     def outputs(self, items: Sequence[Any], decode: Callable[[Any], Outcome], many: bool = False) -> Iterator[Outcome]:
         """For each item, its output or why it could not be read. A bad model is refused before the first."""
         checkpoint, width = self.checkpoint, self.checkpoint.config.encoder.width
-        first = self._engine(True, _GRAPH_BATCH if many or len(items) >= _MANY else 1)
-        second = self._engine(False, 1) if checkpoint.second_look else None
+        many, bound = many or len(items) >= _MANY, 0 if self.exact else checkpoint.second_look
+        first = self._engine(True, _GRAPH_BATCH if many else 1)
+        if bound and many:  # a few photos may well need none
+            self._engine(False, 1)
 
         def finished(pixels: np.ndarray, output: np.ndarray) -> np.ndarray:
             if self._own_head:
@@ -73,8 +77,7 @@ class PhotoRunner:
                     np.einsum("kd,d->k", checkpoint.changed["head.weight"], output) + checkpoint.changed["head.bias"]
                 )
                 return np.concatenate([output, logits])
-            unsure = second is not None and margins(output[width:]) < checkpoint.second_look
-            return second(pixels[None])[0] if second is not None and unsure else output
+            return self._engine(False, 1)(pixels[None])[0] if bound and margins(output[width:]) < bound else output
 
         def answered(batch: list[Outcome]) -> list[Outcome]:
             good = [pixels for pixels in batch if not isinstance(pixels, InputError)]

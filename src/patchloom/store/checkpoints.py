@@ -31,14 +31,19 @@ class Checkpoint:
     labels: tuple[Any, ...]
     saved: SavedModel | None = None
     changed: Mapping[str, np.ndarray] = field(default_factory=dict)  # tensors that replace those in `weights`
-    second_look: float = 0.0  # a photo whose two best logits lie closer than this is run again with every token
+    int8: bool = False  # its tensors include the ranges that this takes
+    second_look: float = 0.0  # a photo whose two best logits lie closer than this is run again, `unoptimized`
     seen: tuple[str, ...] = ()  # checksums of the photos that it was fitted on
 
-    def with_encoder(self, **settings: Any) -> "Checkpoint":
-        return replace(self, config=replace(self.config, encoder=replace(self.config.encoder, **settings)))
+    @property
+    def optimized(self) -> bool:
+        return self.int8 or bool(self.config.encoder.merge)
 
-    def unmerged(self) -> "Checkpoint":
-        return replace(self.with_encoder(merge=()), second_look=0.0)
+    def merging(self, shares: tuple[float, ...]) -> "Checkpoint":
+        return replace(self, config=replace(self.config, encoder=replace(self.config.encoder, merge=shares)))
+
+    def unoptimized(self) -> "Checkpoint":
+        return replace(self.merging(()), int8=False, second_look=0.0)
 
     def headless(self) -> "Checkpoint":
         body = {name: array for name, array in self.changed.items() if not name.startswith("head.")}
@@ -53,11 +58,11 @@ class Checkpoint:
             file = self.weights.stat()
             stored = self.weights.resolve(), file.st_size, file.st_mtime_ns, file.st_ctime_ns
         changed = [(name, zlib.crc32(np.ascontiguousarray(array).data)) for name, array in self.changed.items()]
-        return hashlib.sha256(repr((stored, changed, self.config, self.preprocessing)).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((stored, changed, self.config, self.preprocessing, self.int8)).encode()).hexdigest()[:32]
 
     def settings(self) -> dict[str, Any]:
         """What a model folder keeps beside the weights."""
-        plain = {"labels": self.labels, "second_look": self.second_look, "seen": self.seen}
+        plain = {"labels": self.labels, "int8": self.int8, "second_look": self.second_look, "seen": self.seen}
         return {"network": asdict(self.config), "preprocessing": asdict(self.preprocessing), **plain}
 
 
@@ -115,7 +120,7 @@ def _saved(saved: SavedModel) -> Checkpoint:
         config = ViTConfig(**{**network, "encoder": EncoderConfig(**_tuples(network["encoder"]))})
         parts = str(saved.folder), saved.weights, config, Preprocessing(**preprocessing), tuple(saved.config["labels"])
         second_look, seen = float(saved.config["second_look"]), tuple(saved.config["seen"])
-        return _checked(Checkpoint(*parts, saved, second_look=second_look, seen=seen))
+        return _checked(Checkpoint(*parts, saved, int8=bool(saved.config["int8"]), second_look=second_look, seen=seen))
 
 
 def _tuples(settings: dict[str, Any]) -> dict[str, Any]:

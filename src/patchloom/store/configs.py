@@ -17,7 +17,6 @@ class EncoderConfig:
     rotary: bool = False  # rotate queries and keys by `Tokens.time`
     band: int | None = None  # causal: a token attends to itself and the `band - 1` before it
     merge: tuple[float, ...] = ()  # for each block but the last, the share of the tokens left after its attention
-    int8: bool = False  # for inference only
 
     def __post_init__(self) -> None:
         if min(self.width, self.heads, self.hidden or 1) < 1 or not 0 <= self.depth <= 1024:

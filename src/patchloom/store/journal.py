@@ -47,7 +47,7 @@ class Journal:
         return place
 
     def rows(self, files: Sequence[Path], compute: Any, failed: Any) -> Iterator[Row]:
-        """A row for each file. `compute` gets those that are new, changed or `failed`, and gives their rows in order."""
+        """A row for each file. `compute` gives the rows of those that are new, changed or `failed`."""
         places = [self._places.get(_stamp(file)) if self._places else None for file in files]
         fresh = compute([file for file, place in zip(files, places, strict=True) if place is None])
 

@@ -49,7 +49,7 @@ def open_backbone(name: Any, image_size: Any, photos: Photos) -> Checkpoint:
     if name == "auto":
         name = DEFAULT
         note(f"the backbone is {name}" + ("" if is_downloaded(name) else ", which is now downloaded once (88 MB)"))
-    checkpoint = open_checkpoint(name).headless()
+    checkpoint = open_checkpoint(name).unoptimized().headless()
     patch, settings = checkpoint.config.patch, checkpoint.preprocessing
     size = _whole_patches(_size(image_size, settings.size[0] * settings.size[1], patch, photos), patch)
     check_limit("tokens in an image", size[0] * size[1] // patch**2, MAX_TOKENS, "use a smaller image_size")

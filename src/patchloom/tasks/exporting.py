@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from patchloom.errors import InputError
 from patchloom.feedback import note
-from patchloom.nn.photo_model import PhotoModel
 from patchloom.store.atomic import check_writable, publishing
 from patchloom.store.folder import to_plain
 from patchloom.tasks.loading import as_model
 
 _CHECKED_BATCHES = (1, 3)  # it is traced at 2
+_TOLERANCE = 1e-3  # of an output's range
 
 
 class _Function(nn.Module):
@@ -38,7 +38,6 @@ class _Export(NamedTuple):
     outputs: list[str]
     examples: np.ndarray
     about: dict[str, Any]
-    tolerance: float = 1e-3  # of an output's range
 
 
 def export(model: Any, path: str | os.PathLike[str]) -> float:
@@ -70,7 +69,7 @@ def export(model: Any, path: str | os.PathLike[str]) -> float:
         for got, wanted in zip(session.run(None, {plan.input: plan.examples[-size:]}), expected, strict=True):
             difference = np.abs(got - wanted).max() / max(np.ptp(wanted), np.abs(wanted).max() / 100, 1e-30)
             worst = max(worst, float(np.nan_to_num(difference, nan=np.inf)))
-    if worst > plan.tolerance:
+    if worst > _TOLERANCE:
         raise InputError(
             f"ONNX Runtime differs from the model by {worst:.2g} of an output's range; nothing was written"
         )
@@ -100,11 +99,9 @@ def _traced(plan: _Export) -> Any:
 
 
 def _photos(model: Any) -> _Export:
-    checkpoint = model.checkpoint
-    if checkpoint.second_look:
-        note("a second look cannot be exported, so every photo gets it: the file keeps all the tokens")
-        checkpoint = checkpoint.unmerged()
-    network, encoder = PhotoModel.of(checkpoint), checkpoint.config.encoder
+    if model.checkpoint.optimized:
+        note("what optimize chose was measured in this runtime alone, so the model is exported without it")
+    checkpoint, network, encoder = model.checkpoint, model.module, model.checkpoint.config.encoder
 
     def function(pixels: Tensor) -> tuple[Tensor, ...]:
         embedding, logits = network(pixels).tensor_split([encoder.width], 1)
@@ -113,11 +110,8 @@ def _photos(model: Any) -> _Export:
     examples = np.random.default_rng(0).integers(256, size=(3, *checkpoint.preprocessing.size, 3), dtype=np.uint8)
     outputs = ["probabilities", "embedding"][not checkpoint.labels :]
     framing = {name: asdict(checkpoint.preprocessing)[name] for name in ("size", "resize", "resample")}
-    # In int8 or with merging, a rounding that falls the other way is passed on through every block.
-    tolerance = 0.25 if encoder.int8 or encoder.merge else 1e-3
     return _Export(
-        _Function(network, function), "pixels", outputs, examples, {"classes": checkpoint.labels, **framing}, tolerance
-    )
+        _Function(network, function), "pixels", outputs, examples, {"classes": checkpoint.labels, **framing})
 
 
 def _sensors(model: Any) -> _Export:

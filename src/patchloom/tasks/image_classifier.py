@@ -122,8 +122,6 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
         check_choice("precision", self.precision, ("auto", "float32"))
         backbone = ImageModel(open_backbone(self.backbone, self.image_size, photos), self.precision, self.device)
         backbone.progress, encoder = self.progress, backbone.checkpoint.config.encoder
-        if blocks != 0 and (encoder.int8 or encoder.merge):
-            raise InputError("of an optimized model only the head trains; fine-tune the original, then optimize that")
         if (blocks or 0) > encoder.depth:
             raise InputError(f"finetune is {blocks}, but {backbone.checkpoint.name} has {encoder.depth} blocks")
         return prepare(photos, backbone, with_pixels=blocks != 0)

@@ -133,7 +133,12 @@ class ImageModel:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a patchloom model folder, which opens with no hub."""
-        arrays = {name: tensor.numpy() for name, tensor in self.module.vit.state_dict().items()}
+        from patchloom.nn.vit import ViT
+        from patchloom.nn.weights import checkpoint_tensors
+
+        tensors = checkpoint_tensors(self.checkpoint)
+        ViT.with_tensors(self.checkpoint, tensors)  # refuses tensors that would not open again
+        arrays = {name: tensor.float().numpy() for name, tensor in tensors.items()}
         save_model(folder, KIND, self.checkpoint.settings(), arrays)
 
     def identity(self) -> str:
@@ -150,10 +155,10 @@ class ImageModel:
 
     @cached_property
     def module(self) -> "PhotoModel":
-        """The torch module, on the CPU."""
+        """The torch module on the CPU, in float32 and with every token."""
         from patchloom.nn.photo_model import PhotoModel
 
-        return PhotoModel.of(self.checkpoint)
+        return PhotoModel.of(self.checkpoint.unoptimized())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("module", "_runner")}

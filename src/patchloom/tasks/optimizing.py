@@ -14,6 +14,7 @@ import torch
 from patchloom.data.images import as_images, pixels_or_error
 from patchloom.errors import InputError, check_positive
 from patchloom.feedback import progress_bar
+from patchloom.nn.int8 import measure_ranges
 from patchloom.runtime import graphs
 from patchloom.runtime.overlap import overlapped
 from patchloom.runtime.photos import PhotoRunner, margins
@@ -22,7 +23,6 @@ from patchloom.tasks.agreement import Agreement, chances_of_change, cosines
 from patchloom.tasks.images import ImageModel
 from patchloom.tasks.loading import load_image_model
 from patchloom.training.devices import few_threads
-from patchloom.training.quantising import quantised
 
 _LEAST_PHOTOS, _MOST_PHOTOS = 8, 1000
 _MOST_PIXELS = 2**28  # of all the photos, at the model's size
@@ -58,20 +58,21 @@ class Optimization:
         checkpoint = self.model.checkpoint
         encoder = checkpoint.config.encoder
         figures = {name: getattr(self, name) for name in ("speed", "original_speed", "wanted", "notes", "unread")}
-        chosen = {"int8": encoder.int8, "merge": list(encoder.merge), "second_look": checkpoint.second_look}
+        chosen = {"int8": checkpoint.int8, "merge": list(encoder.merge), "second_look": checkpoint.second_look}
         return {"agreement": asdict(self.agreement), **chosen, **figures}
 
     def __str__(self) -> str:
         checkpoint, found = self.model.checkpoint, self.agreement
         encoder = checkpoint.config.encoder
-        parts = ["int8"] * encoder.int8
+        parts = ["int8"] * checkpoint.int8
         parts += [f"tokens merged down to {min(encoder.merge):.0%}"] if encoder.merge else []
-        parts += ["a second look with every token at close calls"] * bool(checkpoint.second_look)
+        parts += ["the original's second look at close calls"] * bool(checkpoint.second_look)
         lines = [
             f"Chosen: {', '.join(parts) or 'the model as it is'}",
             f"Speed: {self.speed:.1f} photos/s, {self.speed / self.original_speed:.2f}× the original's (decoding aside)",
             f"{'Top-1 agreement' if checkpoint.labels else 'Mean cosine'}: {found.value:.3f} "
-            f"(95% interval {found.low:.3f} to {found.high:.3f}) on {found.count:,} photos not used in the search",
+            f"(95% interval {found.low:.3f} to {found.high:.3f}) "
+ f"on {found.count:,} photos not used in the search",
         ]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
@@ -101,9 +102,7 @@ def optimize(
     if check_positive("agreement", agreement) > 1:
         raise InputError(f"agreement is {agreement}; give a share between 0 and 1, such as 0.97")
     model = load_image_model(model)
-    original, width = model.checkpoint, model.checkpoint.config.encoder.width
-    if original.config.encoder.int8 or original.config.encoder.merge:
-        raise InputError(f"{original.name} is already optimized; start from the model that it was made from")
+    original, width = model.checkpoint.unoptimized(), model.checkpoint.config.encoder.width
     if not graphs.is_available():
         raise InputError("optimize needs OpenVINO, which has no wheels for this platform")
 
@@ -126,12 +125,14 @@ def optimize(
             if (found := next(search, None)) is None:
                 break
             options += found
+            print(found[0].checkpoint.config.encoder.merge,[(round(1/o.seconds),round(float(o.loss),3)) for o in found[:12:2]])
             show(done / (len(_SCHEDULES) + 2))
 
         while True:
             chosen = min((option for option in options if option.loss <= allowed), key=lambda option: option.seconds)
             trial = _try(chosen.checkpoint, checked)
             result = Agreement.of(trial.outputs, truth, width)
+            print(chosen.checkpoint.config.encoder.merge,chosen.checkpoint.second_look,chosen[1:],result,1/trial.seconds)
             if result.value >= agreement or chosen.checkpoint is original:
                 break
             allowed = chosen.loss / 2 if time.monotonic() < started + limit else 0.0
@@ -187,18 +188,22 @@ def _try(checkpoint: Checkpoint, pixels: list[np.ndarray], precision: str = "aut
 def _search(model: ImageModel, base: _Trial, pixels: list[np.ndarray], allowed: float) -> Iterator[list[_Option]]:
     """The options that each trial opens, from the mildest on, until harder merging no longer pays."""
     whole = _try(_in_int8(model, pixels), pixels)
-    options = _options(whole, None, base)
+    options = _options(whole, base)
     yield options
-    if options[0].loss > allowed or whole.seconds > base.seconds:
+    if _fastest(options, allowed) > base.seconds:
         whole = base
-    best, misses = whole.seconds, 0
+    best, misses = min(base.seconds, _fastest(options, allowed)), 0
     for schedule in dict.fromkeys(merge_shares(base.checkpoint.config.encoder.depth, *each) for each in _SCHEDULES):
-        options = _options(_try(whole.checkpoint.with_encoder(merge=schedule), pixels), whole, base)
+        options = _options(_try(whole.checkpoint.merging(schedule), pixels), base)
         yield options
-        seconds = min((option.seconds for option in options if option.loss <= allowed), default=np.inf)
+        seconds = _fastest(options, allowed)
         best, misses = min(best, seconds), misses + 1 if seconds > 1.02 * best else 0
         if misses == 2:
             return
+
+
+def _fastest(options: list[_Option], allowed: float) -> float:
+    return min((option.seconds for option in options if option.loss <= allowed), default=np.inf)
 
 
 def merge_shares(depth: int, start: float, end: float, haste: float) -> tuple[float, ...]:
@@ -214,25 +219,20 @@ def _in_int8(model: ImageModel, pixels: list[np.ndarray]) -> Checkpoint:
     images = module.normalised(torch.from_numpy(np.stack(pixels[: max(4, _CALIBRATION_TOKENS // tokens)])))
     with few_threads():
         encoder = module.vit.encoder
-        tensors = quantised(encoder, lambda: encoder(module.vit.tokenizer(images)), graphs.int8_weight_levels())
-    changed = {**checkpoint.changed, **{f"encoder.{name}": tensor.numpy() for name, tensor in tensors.items()}}
-    return replace(checkpoint.with_encoder(int8=True), changed=changed)
+        ranges = measure_ranges(encoder, lambda: encoder(module.vit.tokenizer(images)))
+    changed = {**checkpoint.changed, **{name: tensor.numpy() for name, tensor in ranges.items()}}
+    return replace(checkpoint.unoptimized(), int8=True, changed=changed)
 
 
-def _options(trial: _Trial, whole: _Trial | None, base: _Trial) -> list[_Option]:
-    """A trial as it is, and with its closest calls left to `whole`, the same model with every token."""
+def _options(trial: _Trial, base: _Trial) -> list[_Option]:
+    """A trial as it is, and with ever more of its closest calls left to the original."""
     checkpoint, width = trial.checkpoint, trial.checkpoint.config.encoder.width
-    if not checkpoint.labels:
+    if len(checkpoint.labels) < 2:
         return [_Option(checkpoint, trial.seconds, float(1 - cosines(trial.outputs, base.outputs).mean()))]
-    logits, truth = trial.outputs[:, width:], base.outputs[:, width:]
-    chances = chances_of_change(logits, truth)
-    options = [_Option(checkpoint, trial.seconds, float(chances.mean()))]
-    if whole is not None:
-        floor, margin = chances_of_change(whole.outputs[:, width:], truth).mean(), margins(logits)
-        for share in np.arange(0.02, 0.4, 0.02):
-            bound = float(np.quantile(margin, share))
-            loss = floor + (chances * (margin >= bound)).mean()
-            options.append(
-                _Option(replace(checkpoint, second_look=bound), trial.seconds + share * whole.seconds, float(loss))
-            )
-    return options
+    logits = trial.outputs[:, width:]
+    chances, margin = chances_of_change(logits, base.outputs[:, width:]), margins(logits)
+    shares = np.arange(0, 0.5, 0.02)
+    return [
+        _Option(replace(checkpoint, second_look=bound), trial.seconds + share * base.seconds, (chances * (margin >= bound)).mean())
+        for share, bound in zip(shares, [0.0, *np.quantile(margin, shares[1:]).tolist()], strict=True)
+    ]
