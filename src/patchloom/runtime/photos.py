@@ -13,6 +13,7 @@ from patchloom.errors import InputError
 from patchloom.runtime import graphs
 from patchloom.runtime.overlap import overlapped
 from patchloom.store.checkpoints import Checkpoint
+from patchloom.training.calibration import softmax
 
 Outcome = np.ndarray | InputError
 _MANY = 64  # photos, from which a graph of several at a time is worth loading
@@ -47,12 +48,17 @@ class PhotoRunner:
         checkpoint = self.checkpoint.headless() if self._own_head else self.checkpoint
         # Int8 gains only in a compiled graph, and float32 is asked for to get the original's answers.
         checkpoint = checkpoint if optimized and not self.exact else checkpoint.unoptimized()
-        checkpoint, shape = replace(checkpoint, int8=checkpoint.int8 and self._compiles), (*checkpoint.preprocessing.size, 3)
+        checkpoint, shape = (
+            replace(checkpoint, int8=checkpoint.int8 and self._compiles),
+            (*checkpoint.preprocessing.size, 3),
+        )
 
         def module() -> Any:
             from patchloom.nn.photo_model import PhotoModel
 
-            return PhotoModel.of(checkpoint, graphs.int8_weight_levels()) if checkpoint.int8 else PhotoModel.of(checkpoint)
+            return (
+                PhotoModel.of(checkpoint, graphs.int8_weight_levels()) if checkpoint.int8 else PhotoModel.of(checkpoint)
+            )
 
         if self._compiles:
             return graphs.Graph(checkpoint.identity() if self.cached else None, module, shape, self.exact, batch)
@@ -95,8 +101,8 @@ class PhotoRunner:
 
 
 def margins(logits: np.ndarray) -> np.ndarray:
-    """How far the best logit is above the next."""
-    return np.ptp(np.partition(logits, -2)[..., -2:], axis=-1)
+    """How far the best class's probability is above the next."""
+    return np.ptp(np.partition(softmax(logits), -2)[..., -2:], axis=-1)
 
 
 def _batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:

@@ -32,7 +32,7 @@ class Checkpoint:
     saved: SavedModel | None = None
     changed: Mapping[str, np.ndarray] = field(default_factory=dict)  # tensors that replace those in `weights`
     int8: bool = False  # its tensors include the ranges that this takes
-    second_look: float = 0.0  # a photo whose two best logits lie closer than this is run again, `unoptimized`
+    second_look: float = 0.0  # a photo whose two best probabilities are closer than this runs again, `unoptimized`
     seen: tuple[str, ...] = ()  # checksums of the photos that it was fitted on
 
     @property
@@ -58,7 +58,9 @@ class Checkpoint:
             file = self.weights.stat()
             stored = self.weights.resolve(), file.st_size, file.st_mtime_ns, file.st_ctime_ns
         changed = [(name, zlib.crc32(np.ascontiguousarray(array).data)) for name, array in self.changed.items()]
-        return hashlib.sha256(repr((stored, changed, self.config, self.preprocessing, self.int8)).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((stored, changed, self.config, self.preprocessing, self.int8)).encode()).hexdigest()[
+            :32
+        ]
 
     def settings(self) -> dict[str, Any]:
         """What a model folder keeps beside the weights."""

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import stats
 
 from patchloom.runtime.photos import margins
+from patchloom.training.calibration import softmax
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ def chances_of_change(logits: np.ndarray, original: np.ndarray) -> np.ndarray:
     is overstated, so every margin is set against the errors of all the less certain photos.
     """
     rows, best, margin = np.arange(len(logits)), logits.argmax(1), margins(logits)
-    rivals = original.copy()
-    rivals[rows, best] = -np.inf
-    true_margin = original[rows, best] - rivals.max(1)
+    truth = softmax(original)
+    own, truth[rows, best] = truth[rows, best], 0
+    true_margin = own - truth.max(1)
     errors = np.abs(margin - true_margin)[(margin <= np.median(margin)) | (true_margin < 0)]
-    return (errors > margin[:, None]).mean(1) / 2  # an error is as likely to widen the margin
+    return (errors > margin[:, None]).mean(1)  # taken all as overstating: the winner of many is the lucky one

@@ -110,8 +110,7 @@ def _photos(model: Any) -> _Export:
     examples = np.random.default_rng(0).integers(256, size=(3, *checkpoint.preprocessing.size, 3), dtype=np.uint8)
     outputs = ["probabilities", "embedding"][not checkpoint.labels :]
     framing = {name: asdict(checkpoint.preprocessing)[name] for name in ("size", "resize", "resample")}
-    return _Export(
-        _Function(network, function), "pixels", outputs, examples, {"classes": checkpoint.labels, **framing})
+    return _Export(_Function(network, function), "pixels", outputs, examples, {"classes": checkpoint.labels, **framing})
 
 
 def _sensors(model: Any) -> _Export:

@@ -27,7 +27,7 @@ from patchloom.training.devices import few_threads
 _LEAST_PHOTOS, _MOST_PHOTOS = 8, 1000
 _MOST_PIXELS = 2**28  # of all the photos, at the model's size
 _CALIBRATION_TOKENS = 5000
-_AIM = 0.7  # of the disagreement allowed: new photos then keep the agreement most of the time, not half of it
+_AIM = 0.8  # of the disagreement allowed: new photos then keep the agreement most of the time, not half of it
 # Ever harder merging: the share of the depth before it starts, the share of the tokens left at the end, and how
 # much of the fall comes early.
 _SCHEDULES = [
@@ -72,7 +72,7 @@ class Optimization:
             f"Speed: {self.speed:.1f} photos/s, {self.speed / self.original_speed:.2f}× the original's (decoding aside)",
             f"{'Top-1 agreement' if checkpoint.labels else 'Mean cosine'}: {found.value:.3f} "
             f"(95% interval {found.low:.3f} to {found.high:.3f}) "
- f"on {found.count:,} photos not used in the search",
+            f"on {found.count:,} photos not used in the search",
         ]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
@@ -125,21 +125,23 @@ def optimize(
             if (found := next(search, None)) is None:
                 break
             options += found
-            print(found[0].checkpoint.config.encoder.merge,[(round(1/o.seconds),round(float(o.loss),3)) for o in found[:12:2]])
             show(done / (len(_SCHEDULES) + 2))
 
+        rejected = 0
         while True:
             chosen = min((option for option in options if option.loss <= allowed), key=lambda option: option.seconds)
             trial = _try(chosen.checkpoint, checked)
             result = Agreement.of(trial.outputs, truth, width)
-            print(chosen.checkpoint.config.encoder.merge,chosen.checkpoint.second_look,chosen[1:],result,1/trial.seconds)
             if result.value >= agreement or chosen.checkpoint is original:
                 break
-            allowed = chosen.loss / 2 if time.monotonic() < started + limit else 0.0
+            allowed = 0.7 * chosen.loss if time.monotonic() < started + limit else 0.0
+            rejected += 1
             options = [option for option in options if option.loss < chosen.loss or option.checkpoint is original]
 
     if chosen.checkpoint is original:
         notes.append("nothing faster was found that keeps the agreement")
+    elif rejected:
+        notes.append(f"these photos also ruled out {rejected} faster choices, so the agreement may read a little high")
     if result.low < agreement:
         notes.append(
             f"{result.count:,} photos are too few to tell that the agreement is {agreement:g} or more on all such "
@@ -233,6 +235,10 @@ def _options(trial: _Trial, base: _Trial) -> list[_Option]:
     chances, margin = chances_of_change(logits, base.outputs[:, width:]), margins(logits)
     shares = np.arange(0, 0.5, 0.02)
     return [
-        _Option(replace(checkpoint, second_look=bound), trial.seconds + share * base.seconds, (chances * (margin >= bound)).mean())
+        _Option(
+            replace(checkpoint, second_look=bound),
+            trial.seconds + share * base.seconds,
+            (chances * (margin >= bound)).mean(),
+        )
         for share, bound in zip(shares, [0.0, *np.quantile(margin, shares[1:]).tolist()], strict=True)
     ]
