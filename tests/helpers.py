@@ -70,3 +70,12 @@ def assert_same_rows(got, expected):
     """Up to float32 rounding, which depends on how many steps share a matrix product."""
     assert len(expected)
     pd.testing.assert_frame_equal(got, expected.reset_index(drop=True), rtol=2e-4, atol=2e-4, check_dtype=False)
+
+
+def marked(count, seed=0):
+    """Simulated photos of noise with a red or a blue block somewhere, and their labels."""
+    random, y = np.random.default_rng(seed), np.array(["red", "blue"] * (count // 2))
+    X = random.integers(90, 160, (count, 40, 60, 3), np.uint8)
+    for image, label, (top, left) in zip(X, y, random.integers(12, size=(count, 2)), strict=True):
+        image[top : top + 28, left : left + 44] = (230, 30, 30) if label == "red" else (30, 30, 230)
+    return X, y

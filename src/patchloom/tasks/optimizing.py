@@ -189,7 +189,7 @@ def _try(checkpoint: Checkpoint, pixels: list[np.ndarray], precision: str = "aut
 
 def _search(model: ImageModel, base: _Trial, pixels: list[np.ndarray], allowed: float) -> Iterator[list[_Option]]:
     """The options that each trial opens, from the mildest on, until harder merging no longer pays."""
-    whole = _try(_in_int8(model, pixels), pixels)
+    whole = _try(in_int8(model, pixels), pixels)
     options = _options(whole, base)
     yield options
     if _fastest(options, allowed) > base.seconds:
@@ -215,7 +215,7 @@ def merge_shares(depth: int, start: float, end: float, haste: float) -> tuple[fl
     return tuple(round(end + (1 - end) * (1 - merges / done[-1]) ** haste, 3) for merges in done)
 
 
-def _in_int8(model: ImageModel, pixels: list[np.ndarray]) -> Checkpoint:
+def in_int8(model: ImageModel, pixels: list[np.ndarray]) -> Checkpoint:
     module, checkpoint = model.module, model.checkpoint
     tokens = np.prod(np.array(checkpoint.preprocessing.size) // checkpoint.config.patch)
     images = module.normalised(torch.from_numpy(np.stack(pixels[: max(4, _CALIBRATION_TOKENS // tokens)])))
