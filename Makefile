@@ -18,6 +18,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 benchmarks: .venv/installed-dev
+	$(INSTALL) '.[benchmarks]'
 	$(BIN)/python -m benchmarks --data "$(DATA)"
 
 $(BIN)/pip:

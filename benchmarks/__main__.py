@@ -7,7 +7,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import basics, classification, detection, forecasting, images, streams
+from benchmarks import basics, classification, detection, few_photos, forecasting, images, streams
 from benchmarks.harness import ROOT
 
 SUITES = {
@@ -16,6 +16,7 @@ SUITES = {
     "detection": detection,
     "streams": streams,
     "images": images,
+    "few_photos": few_photos,
     "basics": basics,
 }
 PAGE = ROOT / "docs" / "benchmarks.md"

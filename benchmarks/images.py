@@ -1,5 +1,6 @@
 """ViT-B/16 from files to labels, beside transformers and OpenVINO."""
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.harness import command_seconds, markdown, measure, timed
+from benchmarks.harness import ROOT, command_seconds, markdown, measure, timed
 
 CHECKPOINT = "google/vit-base-patch16-224"
+OTHERS = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k", "facebook/dinov2-small"
 BATCHES = (1, 4, 16)
 SCRIPT = f"""
 import sys, torch
@@ -43,7 +45,7 @@ def reference(dtype: str = "float32") -> Any:
     return WithEmbedding().eval().requires_grad_(False)
 
 
-def at_best_batch(forward: Callable[[Any], Any], files: list[Path]) -> tuple[Run, int]:
+def at_best_batch(forward: Callable[[Any], Any], files: list[Path]) -> Run:
     from transformers import ViTImageProcessorPil
 
     processor = ViTImageProcessorPil.from_pretrained(CHECKPOINT, local_files_only=True)
@@ -59,66 +61,141 @@ def at_best_batch(forward: Callable[[Any], Any], files: list[Path]) -> tuple[Run
         return timed(lambda: run(files[:16], batch))[1]
 
     best = min(BATCHES, key=seconds)
-    return lambda files: run(files, best), best
+    return lambda files: run(files, best)
 
 
-def side_by_side(folder: str) -> dict[str, Any]:
-    """The contenders take turns on blocks of photos, so that a slow spell of the machine falls on all of them."""
-    import openvino
-    import torch
+def halves(folder: str | Path) -> tuple[list[Path], list[Path]]:
+    """The photos to calibrate on, and those to measure on."""
+    files = sorted(Path(folder).iterdir())
+    return files[::2], files[1::2]
 
+
+def optimized(name: str, folder: str, agreement: float, out: str) -> dict[str, Any]:
     import patchloom
 
-    files = sorted(Path(folder).iterdir())
-    ours, full, half = patchloom.load(CHECKPOINT), reference(), reference("bfloat16")
-    ours.embed(files[:4])
-    plain = openvino.compile_model(openvino.convert_model(full, example_input=torch.zeros(2, 3, 224, 224)), "CPU")
-    contenders: dict[str, tuple[Run, int]] = {
-        "patchloom": (ours.outputs, 1),
-        "transformers": at_best_batch(full, files),
-        "transformers in bf16": at_best_batch(lambda pixels: half(pixels.bfloat16()), files),
-        "OpenVINO": at_best_batch(lambda pixels: plain(pixels.numpy())[0], files),
-    }
-    runs: dict[str, list[tuple[np.ndarray, float]]] = {name: [] for name in contenders}
-    for at in range(0, len(files), 64):
-        for name, (run, _) in contenders.items():
-            runs[name].append(timed(lambda: run(files[at : at + 64])))  # noqa: B023
+    result, seconds = timed(lambda: patchloom.optimize(name, halves(folder)[0], agreement))
+    result.model.save(out)
+    return {"seconds": seconds, "said": str(result)}
 
-    outputs = {name: np.split(np.concatenate([rows for rows, _ in own]), [768], axis=1) for name, own in runs.items()}
-    true_embeddings, true_logits = outputs["transformers"]
-    lengths = np.linalg.norm(true_embeddings, axis=1)
-    return {
-        name: {
-            "batch": contenders[name][1],
+
+def in_turns(contenders: dict[str, Run], files: list[Path], truth: str, width: int) -> dict[str, Any]:
+    """The contenders take turns on blocks of photos, so that a slow spell of the machine falls on all of them."""
+    runs: dict[str, list[tuple[np.ndarray, float]]] = {name: [] for name in contenders}
+    for block in np.array_split(np.array(files, object), 3):
+        for name, run in contenders.items():
+            runs[name].append(timed(lambda: run(list(block))))  # noqa: B023
+
+    outputs = {name: np.split(np.concatenate([rows for rows, _ in own]), [width], axis=1) for name, own in runs.items()}
+    true_embeddings, true_logits = outputs[truth]
+    results = {}
+    for name, (embeddings, logits) in outputs.items():
+        cosines = (embeddings * true_embeddings).sum(1) / np.linalg.norm([embeddings, true_embeddings], axis=2).prod(0)
+        results[name] = {
             "speed": len(files) / sum(seconds for _, seconds in runs[name]),
-            "agreement": float(np.mean(logits.argmax(1) == true_logits.argmax(1))),
-            "cosine": float(
-                ((embeddings * true_embeddings).sum(1) / np.linalg.norm(embeddings, axis=1) / lengths).min()
-            ),
+            "agreement": float(np.mean(logits.argmax(1) == true_logits.argmax(1) if logits.size else cosines)),
+            "cosine": float(cosines.min()),
         }
-        for name, (embeddings, logits) in outputs.items()
+    return results
+
+
+def ours(models: dict[str, str], warm_up: list[Path], precision: str = "auto") -> dict[str, Run]:
+    import patchloom
+
+    runs = {title: patchloom.load(name, precision=precision).outputs for title, name in models.items()}
+    for run in runs.values():
+        run(warm_up[:64])
+    return runs
+
+
+def side_by_side(folder: str, models: dict[str, str]) -> dict[str, Any]:
+    os.environ["NNCF_CI"] = "1"  # it then reports nothing
+    import nncf
+    import openvino
+    import torch
+    from transformers import ViTImageProcessorPil
+
+    (seen, files), full, half = halves(folder), reference(), reference("bfloat16")
+    graph = openvino.convert_model(full, example_input=torch.zeros(2, 3, 224, 224))
+    processor = ViTImageProcessorPil.from_pretrained(CHECKPOINT, local_files_only=True)
+    photos = nncf.Dataset(
+        seen, lambda file: processor(Image.open(file).convert("RGB"), return_tensors="np").pixel_values
+    )
+    rounded = nncf.quantize(graph, photos, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(seen))
+    plain, int8 = (openvino.compile_model(each, "CPU") for each in (graph, rounded))
+    peers = {
+        "transformers": at_best_batch(full, seen),
+        "transformers in bf16": at_best_batch(lambda pixels: half(pixels.bfloat16()), seen),
+        "OpenVINO": at_best_batch(lambda pixels: plain(pixels.numpy())[0], seen),
+        "OpenVINO int8 (NNCF)": at_best_batch(lambda pixels: int8(pixels.numpy())[0], seen),
     }
+    return in_turns(peers | ours(models, seen), files, "transformers", 768)
+
+
+def own_paths(folder: str, models: dict[str, str]) -> dict[str, Any]:
+    seen, files = halves(folder)
+    return in_turns(ours({"float32": models["patchloom"]}, seen, "float32") | ours(models, seen), files, "float32", 384)
+
+
+def plot(results: dict[str, Any]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(
+        *zip(
+            *(
+                (run["speed"], run["agreement"])
+                for name, run in results.items()
+                if name.startswith(("patchloom", "optimize"))
+            ),
+            strict=True,
+        ),
+        "o-",
+        label="patchloom: default, then optimize",
+    )
+    for (name, run), marker in zip(results.items(), "sD^v", strict=False):
+        axes.plot(run["speed"], run["agreement"], marker, label=name)
+    axes.set(xlabel="photos a second, from files to labels", ylabel="top-1 agreement with float32", xlim=0)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(ROOT / "docs" / "speed-agreement.png", dpi=100)
 
 
 def report(data: Path, scratch: Path) -> str:
-    folder = data / "imagenet_sample" / "images"
-    results = measure(side_by_side, folder)
+    folder, searches = data / "imagenet_sample" / "images", []
+
+    def models(name: str, agreements: list[float]) -> dict[str, str]:
+        outs = {agreement: str(scratch / f"{name.split('/')[0]}-{agreement}") for agreement in agreements}
+        searches.extend(measure(optimized, name, folder, *each)["seconds"] for each in outs.items())
+        return {"patchloom": name} | {f"optimize {agreement}": out for agreement, out in outs.items()}
+
+    results = measure(side_by_side, folder, models(CHECKPOINT, [0.99, 0.97, 0.95, 0.9]))
+    plot(results)
+    peers = "transformers", "OpenVINO", "OpenVINO int8 (NNCF)"
     rows = [
         [
             name,
-            run["batch"],
             f"{run['speed']:.1f}",
-            f"{results['patchloom']['speed'] / run['speed']:.2f}×",
+            *(f"{run['speed'] / results[peer]['speed']:.2f}×" for peer in peers),
             f"{run['agreement']:.3f}",
             f"{run['cosine']:.4f}",
         ]
         for name, run in results.items()
     ]
+    others = [
+        [f"`{name}`", *(f"{run['speed']:.0f} at {run['agreement']:.3f}" for run in list(own.values())[1:])]
+        for name in OTHERS
+        for own in [measure(own_paths, folder, models(name, [0.97, 0.95]))]
+    ]
     photo = min(folder.iterdir())
-    ours = command_seconds(sys.executable, "-m", "patchloom", "predict", CHECKPOINT, photo)
+    own = command_seconds(sys.executable, "-m", "patchloom", "predict", CHECKPOINT, photo)
     theirs = command_seconds(sys.executable, "-c", SCRIPT, photo)
-    header = ["", "batch", "photos/s", "patchloom is faster by", "top-1 agreement", "least cosine"]
-    return (
-        f"{markdown(header, rows)}\n\nThe whole command on one photo takes {ours:.2f} s, and a transformers script "
-        f"{theirs:.2f} s ({theirs / ours:.1f}× as long)."
+    header = ["ViT-B/16", "photos/s", "× transformers", "× OpenVINO", "× its int8", "top-1 agreement", "least cosine"]
+    return "\n\n".join(
+        [
+            markdown(header, rows),
+            markdown(["photos/s at agreement", "default", "optimize 0.97", "optimize 0.95"], others),
+            f"A search takes {min(searches):.0f} to {max(searches):.0f} s. The whole command on one photo takes "
+            f"{own:.2f} s, and a transformers script {theirs:.2f} s ({theirs / own:.1f}× as long).",
+        ]
     )

@@ -144,7 +144,7 @@ def test_optimize_from_the_command_line(cli, tiny_checkpoint, tmp_path):
 
 def test_optimize_keeps_the_agreement_on_real_photos_that_it_has_not_seen(hub, real_data):
     files, original = sorted((real_data("imagenet_sample") / "images").iterdir()), patchloom.load(hub(TIMM))
-    result = patchloom.optimize(original, files[::4], 0.9)
+    result = patchloom.optimize(original, files[::4], 0.9, time_limit=25)
     assert result.agreement.value >= 0.9
     assert result.model.checkpoint.optimized
     assert (result.model.predict(files[2::4]) == original.predict(files[2::4])).mean() > 0.85

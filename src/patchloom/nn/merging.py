@@ -45,6 +45,8 @@ class Merger:
             return x
         direction = functional.normalize(norm(x[:, 1:]), dim=-1)
         likeness, importance = direction @ direction.transpose(1, 2), importance[:, 1:]
+        # In 16 bits many importances are equal, and of two equal twins one must stay.
+        importance = importance * torch.linspace(1, 0.999, self.count - 1, device=x.device)
         outranks = importance[:, None] > importance[:, :, None]
         novelty = 1.001 - likeness.masked_fill(~outranks, -1).amax(-1)
         order = (novelty * importance).topk(self.count - 1).indices

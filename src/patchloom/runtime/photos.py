@@ -46,7 +46,7 @@ class PhotoRunner:
 
     def _build(self, optimized: bool, batch: int) -> Engine:
         checkpoint = self.checkpoint.headless() if self._own_head else self.checkpoint
-        # Int8 gains only in a compiled graph, and float32 is asked for to get the original's answers.
+        # float32 is asked for to get the original's answers, and int8 gains only in a compiled graph.
         checkpoint = checkpoint if optimized and not self.exact else checkpoint.unoptimized()
         checkpoint, shape = (
             replace(checkpoint, int8=checkpoint.int8 and self._compiles),

@@ -108,7 +108,7 @@ def _photos(model: Any) -> _Export:
         return (logits.softmax(1), embedding) if checkpoint.labels else (embedding,)
 
     examples = np.random.default_rng(0).integers(256, size=(3, *checkpoint.preprocessing.size, 3), dtype=np.uint8)
-    outputs = ["probabilities", "embedding"][not checkpoint.labels :]
+    outputs = ["probabilities", "embeddings"][not checkpoint.labels :]
     framing = {name: asdict(checkpoint.preprocessing)[name] for name in ("size", "resize", "resample")}
     return _Export(_Function(network, function), "pixels", outputs, examples, {"classes": checkpoint.labels, **framing})
 

@@ -125,7 +125,7 @@ class WindowModel(SensorModel):
             answer = network.head(embedding).double() * gain + offset
             return answer.softmax(1) if labels else answer[:, 0], embedding
 
-        return network, function, ["probabilities" if labels else "value", "embedding"], self.window_
+        return network, function, ["probabilities" if labels else "values", "embeddings"], self.window_
 
     @property
     def _lead(self) -> int:
