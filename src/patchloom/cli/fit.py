@@ -103,9 +103,10 @@ def fit_windows(
         _refuse(changed - shared, "recordings, but these are photos")
         if command.info_name != "classify":
             raise InputError("these are photos, which can be classified but not regressed")
-        photos, test_photos = (paths and as_photos(paths, label=label, group=group) for paths in (data, test))
+        photos = as_photos(data, label=label, group=group)
+        test_photos = as_photos(test, label=label, group=group) if test else None
         tell(f"{len(photos):,} photos in {photos.table['label'].nunique():,} classes")
-        photo_fitter = _fitter(patchloom.ImageClassifier, command.params, test=test_photos or None, **ways)
+        photo_fitter = _fitter(patchloom.ImageClassifier, command.params, test=test_photos, **ways)
         run(photo_fitter, lambda: photo_fitter.photos(photos), [], out, json)
         return
     _refuse(changed & for_photos, "photos, but these are recordings")

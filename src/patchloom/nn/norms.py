@@ -109,7 +109,7 @@ class RunningNorm(nn.Module):
         if mask is not None:
             sums[..., 1:] *= share
         recent = with_past(cache, "moments", sums, len(self.weights) - 1, 0.0).unfold(-2, len(self.weights), 1)
-        totals = recent @ self.weights.to(sums.dtype)
+        totals = (recent * self.weights.to(sums.dtype)).sum(-1)  # ONNX Runtime gets this wrong as a product
         level, power = (totals[..., 1:] / totals[..., :1].clamp(min=1e-20)).split(1, -1)
         spread = power.addcmul(level, level, value=-1).clamp(min=self.floor**2).sqrt()
         standard = ((patches - level) / spread).clamp(-LIMIT, LIMIT)

@@ -81,7 +81,8 @@ def _whole_patches(size: tuple[float, float], patch: int) -> tuple[int, int]:
 def prepare(photos: Photos, backbone: ImageModel, with_pixels: bool) -> Prepared:
     settings, trained = backbone.checkpoint.preprocessing, backbone.checkpoint.weights is not None
     embeddings = np.zeros((len(photos), backbone.checkpoint.config.encoder.width * trained), np.float32)
-    passes, pixels, unread = [(embeddings, backbone.outcomes(photos.items))] if trained else [], None, {}
+    passes: list[tuple[np.ndarray, Any]] = [(embeddings, backbone.outcomes(photos.items))] if trained else []
+    pixels, unread = None, {}
     if with_pixels:
         with tempfile.TemporaryFile() as file:  # the map keeps it alive
             pixels = np.memmap(file, np.uint8, "w+", shape=(len(photos), *settings.size, 3))

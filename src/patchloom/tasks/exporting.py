@@ -79,6 +79,8 @@ def export(model: Any, path: str | os.PathLike[str]) -> float:
 
 
 def _traced(plan: _Export) -> Any:
+    from onnxscript import optimizer
+
     chatter = logging.getLogger("torch.onnx")
     level = chatter.level
     chatter.setLevel(logging.ERROR)  # it lists the optional libraries that are not installed
@@ -90,11 +92,14 @@ def _traced(plan: _Export) -> Any:
                 input_names=[plan.input],
                 output_names=plan.outputs,
                 dynamic_shapes=[{0: "batch"}],
+                optimize=False,  # its rewriting of chained clamps gives broken graphs
                 verbose=False,
             )
     finally:
         chatter.setLevel(level)
     assert program is not None
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
     return program.model_proto
 
 

@@ -72,7 +72,7 @@ class Optimization:
             f"Speed: {self.speed:.1f} photos/s, {self.speed / self.original_speed:.2f}× the original's (decoding aside)",
             f"{'Top-1 agreement' if checkpoint.labels else 'Mean cosine'}: {found.value:.3f} "
             f"(95% interval {found.low:.3f} to {found.high:.3f}) "
-            f"on {found.count:,} photos not used in the search",
+            f"on {found.count:,} photos not searched on",
         ]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 

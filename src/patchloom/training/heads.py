@@ -16,7 +16,7 @@ def fit_head(
     embeddings: np.ndarray, classes: np.ndarray, folds: Sequence[tuple[np.ndarray, np.ndarray]]
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """The weight and bias for classes 0 to k - 1, and whether the folds sufficed to calibrate them."""
-    logits, truth = [], []
+    logits, truth = list[np.ndarray](), list[np.ndarray]()
     for train, test in folds:
         if sum(map(len, truth)) < _ENOUGH_HELD_OUT and len(np.unique(classes[train])) == classes.max() + 1:
             weight, bias = _logistic(embeddings[train], classes[train])
