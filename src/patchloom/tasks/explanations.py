@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
+from scipy.ndimage import gaussian_filter
 
 from patchloom.data.images import as_images, open_image, preprocess, seen_box
 from patchloom.errors import InputError
@@ -18,15 +19,13 @@ from patchloom.training.devices import few_threads
 if TYPE_CHECKING:
     from patchloom.tasks.images import ImageModel
 
-_GLOW = (255, 64, 0)
-
 
 @dataclass(frozen=True)
 class Explanation:
     label: Any  # None for a model with no head
     probability: float | None
     heatmap: np.ndarray  # (H, W) of the upright photo, from 0 to 1; 0 where the model did not look
-    overlay: Image.Image  # the photo, dimmed where it did not count and tinted where it did
+    overlay: Image.Image  # the photo, tinted from blue through red to yellow where it counted most
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the overlay atomically, in the format of the suffix."""
@@ -52,6 +51,9 @@ def explain_photo(model: "ImageModel", image: Any, label: Any) -> Explanation:
     with few_threads():
         images = model.module.normalised(torch.from_numpy(preprocess(photo, settings))[None])
         grid = patch_relevance(model.module.vit, images, index)[0].numpy()
+    # A ViT keeps notes in a few background patches, which would outshine the rest. And every patch counts a little.
+    grid = gaussian_filter(grid.clip(max=np.quantile(grid, 0.97)), 0.7)
+    grid = (grid - np.quantile(grid, 0.25)).clip(0)
 
     left, top, right, bottom = seen_box(photo, settings)
     patch = model.checkpoint.config.patch  # pixels that fill no patch are dropped
@@ -60,9 +62,7 @@ def explain_photo(model: "ImageModel", image: Any, label: Any) -> Explanation:
     heat = Image.new("L", photo.size)
     shades = Image.fromarray(np.round(255 * grid / (grid.max() or 1)).astype(np.uint8))
     heat.paste(shades.resize(size, Image.Resampling.BICUBIC), (int(left), int(top)))
-    tinted = Image.blend(photo, Image.new("RGB", photo.size, _GLOW), 0.45)
-    overlay = Image.composite(
-        tinted, photo.point(lambda shade: shade * 0.45), heat.point(lambda shade: 16 * shade**0.5)
-    )
+    colours = ImageOps.colorize(heat, "navy", "yellow", "red")
+    overlay = Image.composite(colours, photo, heat.point(lambda shade: 80 + 0.35 * shade))
     name = None if index is None else model.checkpoint.labels[index]
     return Explanation(name, probability, np.asarray(heat, np.float32) / 255, overlay)

@@ -69,7 +69,7 @@ class Optimization:
         parts += ["the original's second look at close calls"] * bool(checkpoint.second_look)
         lines = [
             f"Chosen: {', '.join(parts) or 'the model as it is'}",
-            f"Speed: {self.speed:.1f} photos/s, {self.speed / self.original_speed:.2f}× the original's (decoding aside)",
+            f"Speed: {self.speed:.1f} photos/s, {self.speed / self.original_speed:.2f}× the original, decoding aside",
             f"{'Top-1 agreement' if checkpoint.labels else 'Mean cosine'}: {found.value:.3f} "
             f"(95% interval {found.low:.3f} to {found.high:.3f}) "
             f"on {found.count:,} photos not searched on",

@@ -24,7 +24,7 @@ def fit_head(
             truth.append(classes[test])
     sharpness = fit_sharpness(np.concatenate(logits), np.zeros(1), np.concatenate(truth)) if logits else 1.0
     weight, bias = _logistic(embeddings, classes)
-    return (sharpness * weight).astype(np.float32), (sharpness * bias).astype(np.float32), bool(logits)
+    return (sharpness * weight).astype(np.float32, order="C"), (sharpness * bias).astype(np.float32), bool(logits)
 
 
 def _logistic(embeddings: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
