@@ -80,6 +80,33 @@ def test_awkward_images_are_upright(real_data):
     assert max(np.abs(image - upright[0]).mean() for image in upright) < 3
 
 
+def test_awkward_images_have_the_right_tones(real_data):
+    folder = real_data("awkward_images")
+
+    def distance(first, second):
+        blurred = (np.asarray(open_image(folder / name).resize((12, 12)), float) for name in (first, second))
+        return np.abs(np.subtract(*blurred)).mean()
+
+    for name in [
+        "hopper.Lab.tif",
+        "hopper.avif",
+        "hopper.webp",
+        "hopper_lzw.tif",
+        "hopper_orientation_6.webp",
+        "hopper_rle8.bmp",
+    ]:
+        assert distance(f"pillow/{name}", "pillow/hopper.bmp") < 5, name
+    assert distance("pillow/pil_sample_cmyk.jpg", "pillow/pil_sample_rgb.jpg") < 6
+    assert distance("pillow/tiff_strip_cmyk_jpeg.tif", "pillow/pil_sample_rgb.jpg") < 6
+    assert distance("pillow/transparent.gif", "pillow/transparent.webp") < 5
+    assert distance("pngsuite/tbbn3p08.png", "pngsuite/tbrn2c08.png") < 1
+    for name in "tbbn3p08", "tbwn0g16", "basn6a16", "basn4a08":  # their first pixel is clear
+        assert open_image(folder / "pngsuite" / f"{name}.png").getpixel((0, 0)) == (255, 255, 255), name
+    assert len(np.unique(open_image(folder / "pngsuite/basn0g16.png"))) > 100
+    for name in "16bit.cropped.tif", "16bit.MM.cropped.tif":  # 291 to 694 of 65,535
+        assert open_image(folder / "pillow" / name).getextrema()[0] == (1, 3)
+
+
 def test_a_checkpoint_matches_transformers_with_and_without_openvino(tiny, tiny_checkpoint, monkeypatch):
     images = [picture(), picture(300, 200), picture(3, 50)]
     inputs = transformers.ViTImageProcessorPil.from_pretrained(tiny_checkpoint)(

@@ -91,6 +91,8 @@ def _as_rgb(image: Image.Image) -> Image.Image:
             low, high = float(pixels.min()), float(pixels.max())
             note(f"a 32-bit image defines no white, so its range, {low:.4g} to {high:.4g}, is taken as black to white")
             pixels, clear = (pixels.astype(np.float64) - low) / (high - low or 1), None
+        if pixels.dtype.name == "uint16" and 0 < pixels.max() < 2**12:
+            note("a 16-bit image uses only its lowest 12 bits, so it is nearly black; scale it to the full range")
         grey = _eight_bits(pixels)
         image = Image.fromarray(grey if clear is None else np.where(pixels == clear, np.uint8(255), grey))
     if image.has_transparency_data:
