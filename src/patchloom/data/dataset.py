@@ -199,3 +199,13 @@ def subtract(segments: pd.DataFrame, removed: pd.DataFrame, margins: np.ndarray 
         start=np.maximum(start[rows], free_start[free]) - base[rows],
         end=np.minimum(end[rows], free_end[free]) - base[rows],
     )
+
+
+def annotated_segments(recording: Recording) -> pd.DataFrame:
+    """A file's own annotations as a table of labels: spans if any has a duration, else points."""
+    marks, last = recording.annotations, len(recording) - 1
+    assert marks is not None
+    start, end = (np.array([recording.main.row(seconds) for seconds in marks[name]]) for name in ("start", "end"))
+    if (spans := (end > start) & (end > 0) & (start <= last)).any():
+        return pd.DataFrame({"start": start.clip(0), "end": end.clip(max=last + 1), "label": marks["label"]})[spans]
+    return pd.DataFrame({"at": start, "label": marks["label"]})[(start >= 0) & (start <= last)]

@@ -13,6 +13,7 @@ import pandas as pd
 from patchloom.data.dataset import one_per_case
 from patchloom.data.images import as_images
 from patchloom.data.readers.datasets import typed
+from patchloom.data.readers.files import read_table
 from patchloom.data.readers.options import find_column, require_column
 from patchloom.data.readers.paths import (
     IMAGE_SUFFIXES,
@@ -23,7 +24,6 @@ from patchloom.data.readers.paths import (
     find_files,
     is_path,
 )
-from patchloom.data.readers.recordings import read_table
 from patchloom.data.splits import deal
 from patchloom.errors import InputError, listed
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from patchloom.data.clock import Clock, nominal_rate
 from patchloom.data.units import split_unit
-from patchloom.errors import MAX_CHANNELS, InputError, check_limit, check_positive, listed
+from patchloom.errors import MAX_CHANNELS, MAX_EVENTS, InputError, check_limit, check_positive, listed
 from patchloom.feedback import note
 
 
@@ -23,6 +24,15 @@ class Stream:
     values: np.ndarray  # (channels, time); NaN where missing
     rate: float | None = None  # Hz
     times: np.ndarray | None = None  # increasing seconds; None for row / rate
+    events: bool = False  # each column is something that happened, and several may share a time
+
+    @property
+    def irregular(self) -> bool:
+        """Whether more than a twentieth of the steps between its values are a tenth off the usual one."""
+        if self.times is None or self.events:
+            return self.events
+        steps = np.diff(self.times[:100_000][~np.isnan(self.values[:, :100_000]).all(0)])
+        return len(steps) > 0 and bool(np.mean(np.abs(steps / np.median(steps) - 1) > 0.1) > 0.05)
 
     def __len__(self) -> int:
         return self.values.shape[1]
@@ -55,6 +65,8 @@ class Recording:
     source: str = "the data"
     named: bool = True  # False where the names are only column numbers
     read_options: Mapping[str, Any] = field(default_factory=dict)  # a model reads later files the same way
+    stated_units: Mapping[str, str] = field(default_factory=dict)  # where the file gives them apart from the names
+    annotations: pd.DataFrame | None = None  # the file's own: `start` and `end` in seconds, and `label`
 
     def __post_init__(self) -> None:
         names = self.channels
@@ -93,6 +105,35 @@ class Recording:
         return cls(tuple(streams))
 
     @classmethod
+    def from_events(cls, times: ArrayLike, features: Any = None) -> "Recording":
+        """From each event's time in seconds and its features: a table, `{name: values}` or (events, features).
+
+        >>> Recording.from_events([0.5, 0.1, 0.1], {"size": [3, 1, 2]})["size"].tolist()
+        [1.0, 2.0, 3.0]
+        """
+        check_limit("events in a recording", np.size(times), MAX_EVENTS, "split the recording")
+        seconds = real_array(times, "times").astype(np.float64, copy=False)
+        if seconds.ndim != 1 or not len(seconds) or not np.isfinite(seconds).all():
+            raise InputError(
+                f"times must be finite seconds, one for each of at least one event; got shape {seconds.shape}"
+            )
+        named = hasattr(features, "keys")
+        if named:
+            names, values = (
+                tuple(map(str, features.keys())),
+                as_samples([features[key] for key in features.keys()], "features"),
+            )  # noqa: SIM118
+        else:
+            values = as_samples(np.ones(len(seconds)) if features is None else np.transpose(features), "features")
+            values = values.T if len(values) == len(seconds) != values.shape[1] else values
+            names = tuple(map(str, range(len(values))))
+        if values.shape[1] != len(seconds):
+            raise InputError(f"there are {len(seconds):,} times, but features for {values.shape[1]:,} events")
+        order = np.argsort(seconds, kind="stable")
+        rate = len(seconds) / (np.ptp(seconds) or 1.0)
+        return cls((Stream(names, values[:, order], float(rate), seconds[order], events=True),), named=named)
+
+    @classmethod
     def from_array(cls, values: ArrayLike, rate: float | None = None, source: str = "the data") -> "Recording":
         """From one (channels, time) array, whose channels are known only by their order."""
         samples = as_samples(values, source)
@@ -104,12 +145,16 @@ class Recording:
 
     @property
     def units(self) -> dict[str, str | None]:
-        return {name: split_unit(name)[1] for name in self.channels}
+        return {name: self.stated_units.get(name) or split_unit(name)[1] for name in self.channels}
 
-    @property
+    @cached_property
     def main(self) -> Stream:
         """The fastest stream. Row numbers refer to it."""
-        return self.streams[0] if len(self.streams) == 1 else max(self.streams, key=lambda stream: stream.rate or 0)
+        if len(self.streams) == 1:
+            return self.streams[0]
+        # A few readings in a burst do not make a fast stream.
+        longest = max(map(len, self.streams))
+        return max(self.streams, key=lambda stream: (2 * len(stream) >= longest, stream.rate or 0))
 
     @property
     def rate(self) -> float | None:
@@ -206,10 +251,12 @@ def join(recordings: Sequence[Recording], prefixes: Sequence[str], source: str) 
     if any(dated) != all(dated):
         raise InputError(f"only some of the files of {source} have dates, so they cannot be aligned")
     clock = min((part.clock for part in recordings), key=lambda clock: clock.origin or 0)
-    streams = []
+    streams, units = [], {}
     for recording, prefix in zip(recordings, prefixes, strict=True):
         delay = 0.0 if clock.origin is None else clock.seconds(recording.clock.origin)
+        units |= {f"{prefix}.{name}": unit for name, unit in recording.stated_units.items()}
         for stream in recording.streams:
+            seconds = stream.seconds(np.arange(len(stream))) + delay if delay else stream.times
             names = tuple(f"{prefix}.{name}" for name in stream.names)
-            streams.append(replace(stream, names=names, times=None if stream.times is None else stream.times + delay))
-    return Recording(tuple(streams), clock, source)
+            streams.append(replace(stream, names=names, times=seconds))
+    return Recording(tuple(streams), clock, source, stated_units=units)

@@ -21,6 +21,32 @@ _QUANTITIES: list[dict[str, tuple[float, float]]] = [
 _SPELLINGS = str.maketrans({"²": "2", "^": None, "*": None, " ": None, "°": "deg", "µ": "u", "μ": "u"})
 
 
+_WORDS = {"volt": "V", "amp": "A", "ampere": "A", "watt": "W", "pascal": "Pa", "celsius": "C", "kelvin": "K"}
+_OTHERS = {
+    "%",
+    "deg",
+    "hz",
+    "n",
+    "kn",
+    "nm",
+    "db",
+    "ppm",
+    "lux",
+    "ohm",
+    "kg",
+    "l/min",
+    "m3/h",
+    "w/m2",
+    "bpm",
+    "ut",
+    "us",
+}
+
+
+def _plain(unit: str) -> str:
+    return _WORDS.get(unit.casefold().removesuffix("s"), unit.translate(_SPELLINGS))
+
+
 def split_unit(header: str) -> tuple[str, str | None]:
     """ "acc x (g)" -> ("acc x", "g")."""
     match = _BRACKETED.fullmatch(header.strip())
@@ -28,12 +54,12 @@ def split_unit(header: str) -> tuple[str, str | None]:
 
 
 def is_known(unit: str) -> bool:
-    return any(unit.translate(_SPELLINGS) in quantity for quantity in _QUANTITIES)
+    return _plain(unit).casefold() in _OTHERS or any(_plain(unit) in quantity for quantity in _QUANTITIES)
 
 
 def conversion(given: str, wanted: str) -> tuple[float, float] | None:
     """The scale and offset that take values from one unit to another; None where that is not known."""
-    given, wanted = given.translate(_SPELLINGS), wanted.translate(_SPELLINGS)
+    given, wanted = _plain(given), _plain(wanted)
     for quantity in _QUANTITIES:
         if given in quantity and wanted in quantity:
             (scale, offset), (wanted_scale, wanted_offset) = quantity[given], quantity[wanted]

@@ -1,6 +1,7 @@
 """NumPy files: `.npy` holds (channels, time), and `.npz` an array for each named sensor."""
 
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,22 @@ import pandas as pd
 from patchloom.errors import InputError, check_memory
 
 
-def read_arrays(path: Path) -> pd.DataFrame:
+def read_arrays(path: Path, piece_bytes: int | None = None) -> Iterator[pd.DataFrame]:
+    if piece_bytes is None or path.suffix.lower() == ".npz":
+        yield _whole(path)
+        return
+    shape = np.load(path, mmap_mode="r").shape
+    _columns(np.broadcast_to(0, shape), str(path), slice(0))
+    rows = 1 + piece_bytes // (8 * min(shape) if shape[1:] else 8)
+    for first in range(0, max(shape), rows):
+        content = np.load(path, mmap_mode="r")  # anew, since the pages of a map stay in memory as long as it lives
+        part = slice(first, first + rows)
+        yield pd.DataFrame(
+            np.array(content[part]) if content.dtype.names else _columns(content, str(path), part), copy=False
+        )
+
+
+def _whole(path: Path) -> pd.DataFrame:
     """The arrays as a table with a row per instant. Pickled objects are never opened."""
     try:
         content = np.load(path, mmap_mode="r", allow_pickle=False)
@@ -40,10 +56,10 @@ def read_arrays(path: Path) -> pd.DataFrame:
     return table
 
 
-def _columns(array: np.ndarray, source: str) -> np.ndarray:
+def _columns(array: np.ndarray, source: str, rows: slice = slice(None)) -> np.ndarray:
     if array.ndim not in (1, 2) or array.dtype.kind == "c":
         raise InputError(f"{source} must be real, of shape (channels, time), not {array.dtype} {array.shape}")
     block = np.atleast_2d(array)
     if len(block) > block.shape[1] > 1:
         raise InputError(f"{source} has shape {array.shape}, but arrays are (channels, time); save its transpose")
-    return np.array(block if block.shape[1] == 1 else block.T)
+    return np.array((block if block.shape[1] == 1 else block.T)[rows])

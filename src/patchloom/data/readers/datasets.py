@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.dataset import Dataset, label_key, label_runs, one_per_case
+from patchloom.data.dataset import Dataset, annotated_segments, label_key, label_runs, one_per_case
 from patchloom.data.readers.archives import is_archive, read_archive
+from patchloom.data.readers.files import find_recordings, holds_traces, read_table
 from patchloom.data.readers.manifests import is_manifest, read_manifest
 from patchloom.data.readers.options import ReadOptions, find_column, require_column
 from patchloom.data.readers.paths import (
-    TABLE_SUFFIXES,
     PathLike,
     are_paths,
     class_folders,
-    find_files,
     is_path,
 )
-from patchloom.data.readers.recordings import as_recording, read_table
-from patchloom.data.readers.tables import is_table, marks_anomalies, tidy, to_recording
+from patchloom.data.readers.pieces import training_pieces
+from patchloom.data.readers.recordings import as_recording, from_table, sampled_recordings
+from patchloom.data.readers.tables import is_table, marks_anomalies, tidy
 from patchloom.data.recording import Recording, as_floats
 from patchloom.errors import InputError, listed
 from patchloom.feedback import few_notes, note
@@ -113,7 +113,7 @@ def read_cases(source: PathLike | Sequence[PathLike], group: str | None, **optio
         return None, find_column(group or "group", list(table))
 
     with few_notes():
-        files = find_files(source, TABLE_SUFFIXES)
+        files = find_recordings(source)
         return _merged([_read_file(file, columns, [group or "group"], ReadOptions(**options)) for file in files])
 
 
@@ -143,7 +143,7 @@ def _read_labelled(
     source: Any, label: str | None, group: str | None, options: ReadOptions, optional_label: bool = False
 ) -> Dataset:
     # A file named twice would be on both sides of a split.
-    files = list({file.resolve(): file for file in find_files(source, TABLE_SUFFIXES)}.values())
+    files = list({file.resolve(): file for file in find_recordings(source)}.values())
     if (
         label is None
         and not optional_label  # a detector's folders may as well be machines or days
@@ -152,24 +152,41 @@ def _read_labelled(
     ):
         if group is not None:
             raise InputError("class folders have no group column; list the files in a manifest with path, label, group")
-        return Dataset([as_recording(file, options) for file in folders], list(folders.values()))
+        parts = [(each, label) for file, label in folders.items() for each in sampled_recordings(file, options)]
+        return Dataset(*map(list, zip(*parts, strict=True)))
 
     def columns(table: pd.DataFrame, source: str) -> Columns:
         if optional_label and label and find_column(label, list(table)) is None:
             return None, _columns(table, None, group, source)[1]
         return _columns(table, label, group, source)
 
-    return _merged([_read_file(file, columns, [label or "label", group or "group"], options) for file in files])
+    return _merged(
+        [_read_file(file, columns, [label or "label", group or "group"], options, not optional_label) for file in files]
+    )
 
 
 def _read_file(
-    file: Path, columns: Callable[[pd.DataFrame, str], Columns], as_text: list[str], options: ReadOptions
+    file: Path,
+    columns: Callable[[pd.DataFrame, str], Columns],
+    as_text: list[str],
+    options: ReadOptions,
+    annotated: bool = False,
 ) -> Dataset:
+    """With `annotated`, an instrument's file is labelled by its own annotations, and is a group of its own."""
+    if holds_traces(file):
+        recordings = sampled_recordings(file, options)
+        if annotated and recordings[0].annotations is not None:
+            return Dataset(recordings, [annotated_segments(recordings[0])], [file.stem])
+        return Dataset(recordings)
+    if (pieces := training_pieces(file, options, list(map(str.casefold, as_text)))) is not None:
+        return _merged(
+            [_labelled_table(own, *columns(own, str(file)), options, str(file), from_file=True) for own in pieces]
+        )
     if is_archive(file):
         cases, labels = read_archive(file)
         data = Dataset([_archive_case(case, options, f"{file}, case {i}") for i, case in enumerate(cases)], labels)
     elif is_manifest(table := read_table(file, ["path", *map(str.casefold, as_text)])):
-        data = read_manifest(file, table, *columns(table, str(file)), options)
+        data = read_manifest(file, table, *columns(table, str(file)), options, annotated)
     else:
         return _labelled_table(table, *columns(table, str(file)), options, str(file), from_file=True)
     data.listed = True
@@ -210,7 +227,7 @@ def _labelled_table(
     for name, rows in table.groupby(group, sort=False) if group else [(None, table)]:
         rows.attrs = table.attrs
         part = source if group is None else f"{source} ({group} {name})"
-        recording, columns = to_recording(rows, options, part, reserved, from_file)
+        recording, columns = from_table(rows, options, part, reserved, from_file)
         labels = columns[label] if label else pd.Series(None, range(len(recording)), object)
         runs.append(label_runs(labels))
         recordings.append(recording)

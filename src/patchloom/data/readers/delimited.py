@@ -1,12 +1,14 @@
-"""Delimited text: find the dialect, the header and the first row of data, then let pyarrow read it."""
+"""Delimited text: find the dialect and the layout, then let pyarrow read it, whole or in pieces."""
 
 import csv
+import io
+import mmap
 import re
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import charset_normalizer
 import pandas as pd
@@ -14,63 +16,90 @@ import pyarrow as pa
 from clevercsv import Sniffer
 from pyarrow import csv as arrow_csv
 
-from patchloom.data.lengths import unit_seconds
-from patchloom.data.units import is_known, split_unit
+from patchloom.data.readers.layout import NOT_AVAILABLE, Layout, kind_of, layout_of
 from patchloom.errors import MAX_LINE_BYTES, InputError, check_limit, check_memory
 from patchloom.feedback import note
 
-NOT_AVAILABLE = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "<NA>"]
-
 HEAD_LINES = 200
-_NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.IGNORECASE)
-_DATE = re.compile(
-    r"\d{1,4}([-/.]\d{1,2}[-/.]\d{1,4}|:\d\d|-\d\d$|[- ][a-z]{3,9}[- ]\d)|[a-z]{3,9} \d\d?,? \d{4}", re.I
-)
-
-
-@dataclass(frozen=True)
-class _Layout:
-    names: list[str] | None  # None with no header
-    first_row: int  # of data, counting the rows of the head
-    kinds: list[str]  # of each column: "number", "date" or "text"
+_HEAD_BYTES = 2**18
 
 
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
     decimal: str
-    names: list[str] | None  # None with no header
-    kinds: list[str]
+    layout: Layout
     skipped: int  # lines before the data
+    ragged: bool  # the header has further columns, such as a comment, that rows may leave out
+
+    def labelled(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Parsed columns under their names, with what the settings said in `attrs`."""
+        layout = self.layout
+        table.columns = layout.names or range(len(layout.kinds))
+        units = dict(zip(table.columns, layout.units or [], strict=False))
+        if layout.names is None:  # positions count the columns that hold data
+            kept = [
+                name
+                for name in table
+                if name not in layout.unused and (layout.kinds[name] or table[name].notna().any())
+            ]
+            table, units = table[kept].set_axis(range(len(kept)), axis=1), dict(enumerate(map(units.get, kept)))
+        stated = {str(name): unit for name, unit in units.items() if unit}
+        table.attrs = {"units": stated, "rate": layout.rate, "start": layout.start, "only_name": layout.only_name}
+        return table
 
 
 def decode(path: Path) -> str:
-    check_memory(f"reading {path}", 4.0 * path.stat().st_size, "split the file, or convert it to Parquet")
+    check_memory(f"reading {path}", 4.0 * path.stat().st_size, "split the file")
     return decode_bytes(path.read_bytes(), path)
 
 
 def decode_bytes(content: bytes, source: object) -> str:
+    return content.decode(_encoding(content, source), errors="replace").removeprefix("\ufeff")
+
+
+def _encoding(content: bytes, source: object) -> str:
     fits = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
     best = min(fits, key=lambda fit: "utf_8" not in fit.could_be_from_charset, default=None)  # never valid by chance
-    if best is None or "\0" in (text := str(best))[:4096]:
+    if best is None or "\0" in str(best)[:4096]:
         raise InputError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252; export it as CSV")
-    return text.removeprefix("\ufeff")
+    return "utf_8" if "utf_8" in best.could_be_from_charset else best.encoding
 
 
-def read_delimited(path: Path, text_columns: Collection[str] = ()) -> pd.DataFrame:
-    """A table whose `text_columns` (lower case) stay as written. With no header, its columns are numbers."""
-    text = decode(path)
+def read_delimited(
+    path: Path, text_columns: Collection[str] = (), piece_bytes: int | None = None
+) -> Iterator[pd.DataFrame]:
+    """One table, or one for each piece. `text_columns` (lower case) stay as written."""
+    if piece_bytes is None and path.stat().st_size < 64 * _HEAD_BYTES:
+        yield parse_text(decode(path), path, text_columns)
+        return
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+        encoding = _encoding(
+            head if head[:2] in (b"\xff\xfe", b"\xfe\xff") else head[: head.rfind(b"\n") + 1] or head, path
+        )
+    with path.open(encoding=encoding, errors="replace", newline="") as file:
+        lines = list(islice(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), HEAD_LINES))
+        dialect = sniff([lines[0].removeprefix("\ufeff"), *lines[1:]], path)
+        if piece_bytes is not None:
+            rest = "".join(lines[dialect.skipped :])
+            while block := rest + file.read(piece_bytes) + file.readline(MAX_LINE_BYTES):
+                rest = ""
+                yield _parse(path, block.encode(), dialect, lines, text_columns)
+            return
+    check_memory(f"reading {path} whole", 2.5 * path.stat().st_size, "inspect, predict and fit take it in pieces")
+    if encoding != "utf_8":
+        yield parse_text(decode(path), path, text_columns)
+        return
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    yield _parse(path, content, dialect, lines, text_columns, len("".join(lines[: dialect.skipped]).encode()))
+
+
+def parse_text(text: str, source: object, text_columns: Collection[str] = ()) -> pd.DataFrame:
     lines = [match[0] for match in islice(re.finditer(r"[^\r\n]*(?:\r\n|\r|\n|$)", text), HEAD_LINES)]
-    dialect = sniff(lines, path)
-    body = text[sum(map(len, lines[: dialect.skipped])) :]
-    body = _unpadded(body) if dialect.delimiter == " " and any(_unpadded(line) != line for line in lines) else body
-    names = dialect.names or [""] * len(dialect.kinds)
-    as_text = [
-        kind == "date" or name.casefold() in text_columns for name, kind in zip(names, dialect.kinds, strict=True)
-    ]
-    table = _parse(path, body, dialect.delimiter, dialect.decimal, as_text)
-    table.columns = dialect.names or range(len(names))
-    return table
+    dialect = sniff(lines, source)
+    return _parse(source, text[sum(map(len, lines[: dialect.skipped])) :].encode(), dialect, lines, text_columns)
 
 
 def sniff(lines: list[str], source: object) -> Dialect:
@@ -85,18 +114,19 @@ def sniff(lines: list[str], source: object) -> Dialect:
         rows, row_ends = zip(*(([cell.strip() for cell in row], reader.line_num) for row in reader), strict=True)
     except csv.Error as error:
         raise InputError(f"{source} is not a table ({error}); write a row per instant") from error
-    layout = _layout(list(rows))
+    layout = layout_of(list(rows))
     if layout.first_row >= len(rows) or not any(map(any, rows[layout.first_row :])):
         raise InputError(f"{source} has a header but no rows")
     decimal = _decimal_mark(source, list(rows[layout.first_row :]), layout, delimiter)
-    return Dialect(
-        delimiter, decimal, layout.names, layout.kinds, row_ends[layout.first_row - 1] if layout.first_row else 0
+    ragged = layout.names is not None and any(
+        any(row[len(layout.kinds) :]) and row[: len(layout.kinds)] == layout.names for row in rows
     )
+    return Dialect(delimiter, decimal, layout, row_ends[layout.first_row - 1] if layout.first_row else 0, ragged)
 
 
 def holds_numbers(line: str) -> bool:
     """Whether a line looks more like data than like a title or a header, whatever its delimiter."""
-    kinds = [_kind(cell.strip('"')) for cell in re.split(r"[\s;|,]+", line.strip())]
+    kinds = [kind_of(cell.strip('"')) for cell in re.split(r"[\s;|,]+", line.strip())]
     return kinds.count("number") + kinds.count("date") > kinds.count("text") and not line.startswith("#")
 
 
@@ -117,69 +147,10 @@ def _delimiter(lines: list[str]) -> str:
     if candidates:
         return candidates[0]
     cells = sample[-1].split()
-    return " " if len(cells) > 1 and any(_kind(cell) == "number" for cell in cells) else ","
+    return " " if len(cells) > 1 and any(kind_of(cell) == "number" for cell in cells) else ","
 
 
-def _kind(cell: str) -> str:
-    if cell in NOT_AVAILABLE:
-        return ""
-    return "date" if _DATE.match(cell) else "number" if _NUMBER.fullmatch(cell) else "text"
-
-
-def _layout(rows: list[list[str]]) -> _Layout:
-    """Learn what data looks like from the end of the head, then find where it starts and the header above it."""
-    filled = [index for index, row in enumerate(rows) if any(row) and not (row[0].startswith("#") and not any(row[1:]))]
-    if not filled:
-        return _Layout(None, len(rows), [])
-    tail = [rows[index] for index in filled[max(len(filled) // 2, len(filled) - 20) :]]
-    width = Counter(map(len, tail)).most_common(1)[0][0]
-    kinds = []
-    for column in zip(*(row for row in tail if len(row) == width), strict=True):
-        seen = Counter(filter(None, map(_kind, column)))
-        kinds.append(seen.most_common(1)[0][0] if seen else "")
-    typed = [column for column, kind in enumerate(kinds) if kind in ("number", "date")]
-    wide = [index for index in filled if len(rows[index]) >= width or (len(rows[index]) == width - 1 and not kinds[-1])]
-
-    def is_data(row: list[str]) -> bool:
-        found = [_kind(row[column]) for column in typed]
-        return any(found) and "text" not in found
-
-    first = next((index for index in wide if is_data(rows[index])), None)
-    if first is None:  # all text: the header is the first of the fullest rows
-        header = max(wide, key=lambda index: sum(map(bool, rows[index])))
-        return _Layout(_names(rows[header], None, width), header + 1, kinds)
-
-    above = [index for index in wide if index < first and 2 * sum(map(bool, rows[index])) > len(typed)]
-    wordy = [index for index in above if all(_kind(rows[index][column]) in ("text", "") for column in typed)]
-    units = max((index for index in wide if index < first), default=0)  # few of its cells need be filled
-    if wordy and wordy[0] < units and _are_units(rows[units]):
-        return _Layout(_names(rows[max(set(wordy) - {units})], rows[units], width), units + 1, kinds)
-    if above:
-        header = (wordy or above)[-1]
-        return _Layout(_names(rows[header], None, width), header + 1, kinds)
-    # pandas writes 0, 1, 2, ... as the header of an unnamed table.
-    numbering = [cell for cell in rows[first] if cell]
-    if len(numbering) > 1 and numbering == list(map(str, range(len(numbering)))):
-        return _Layout(rows[first] if not rows[first][0] else None, first + 1, kinds)
-    return _Layout(None, first, kinds)
-
-
-def _are_units(row: list[str]) -> bool:
-    cells = [cell for cell in row if cell.strip("-")]
-    units = [cell[0] in "([" or cell == "%" or is_known(cell) or bool(unit_seconds(cell)) for cell in cells]
-    return 2 * sum(units) >= len(cells)
-
-
-def _names(header: list[str], units: list[str] | None, width: int) -> list[str]:
-    names = [*header, ""][:width]
-    names[0] = names[0].removeprefix("# ")
-    for column, unit in enumerate((units or [])[:width]):
-        if unit.strip("-") and not split_unit(names[column])[1]:
-            names[column] += f" ({unit.strip('()[]')})"
-    return names
-
-
-def _decimal_mark(source: object, rows: list[list[str]], layout: _Layout, delimiter: str) -> str:
+def _decimal_mark(source: object, rows: list[list[str]], layout: Layout, delimiter: str) -> str:
     numbers = [cell for row in rows for cell, kind in zip(row, layout.kinds, strict=False) if kind == "number"]
     with_comma = [cell for cell in numbers if "," in cell]
     if not with_comma or any("." in cell for cell in numbers):
@@ -189,27 +160,56 @@ def _decimal_mark(source: object, rows: list[list[str]], layout: _Layout, delimi
     return ","
 
 
-def _parse(path: Path, body: str, delimiter: str, decimal: str, as_text: list[bool]) -> pd.DataFrame:
-    columns = [str(index) for index in range(len(as_text))]
-    last_line = "" if body.endswith(("\n", "\r")) else body[-MAX_LINE_BYTES // 16 :].splitlines()[-1]
+def _parse(
+    source: object, content: Any, dialect: Dialect, head: list[str], text_columns: Collection[str], start: int = 0
+) -> pd.DataFrame:
+    """The rows in UTF-8 bytes, from `start` on."""
+    layout, delimiter = dialect.layout, dialect.delimiter
+    above = [line.strip("\r\n\ufeff").encode() for line in head[: dialect.skipped]]
+    if layout.names and above[-1][:1].strip(b"0123456789-+") and content.find(above[-1], start) >= 0:
+        # A logger that starts again writes its settings and header again.
+        keys = {re.escape(line.split(delimiter.encode())[0]) for line in above if re.match(rb"\W*[A-Za-z]", line)}
+        again = rb"(?m)^(?:%b)(?:%b[^\r\n]*)?\r?$" % (b"|".join(keys), re.escape(delimiter.encode()))
+        content, start = re.sub(again, b"", content[start:]), 0
+    if delimiter == " " and any(_unpadded(line) != line for line in head):
+        content, start = _unpadded(content[start:].decode(errors="replace")).encode(), 0
+    columns = [str(index) for index in range(len(layout.kinds))]
+    as_text = [
+        column
+        for index, (column, name) in enumerate(zip(columns, layout.names or columns, strict=True))
+        if layout.kinds[index] == "date" or name.casefold() in text_columns or index in layout.unused
+    ]
+    last_line = re.split(rb"[\r\n]", content[max(start, len(content) - 2**18) :])[-1].decode(errors="replace")
 
     def on_odd_row(row: arrow_csv.InvalidRow) -> str:
         if row.text == last_line and row.actual_columns < row.expected_columns:
-            note(f"{path}: the last line is cut off, and is left out")
+            note(f"{source}: the last line is cut off, and is left out")
             return "skip"
-        return "skip" if not row.text.strip(f' \t"{delimiter}') or row.text.startswith("#") else "error"
+        if not row.text.strip(f' \t"{delimiter}') or row.text.startswith("#"):
+            return "skip"
+        if re.fullmatch(rf"[^\d{re.escape(delimiter)}]+[\s{re.escape(delimiter)}]*", row.text):
+            note(f"{source}: a line of words, {row.text[:40]!r}, is left out")
+            return "skip"
+        return "error"
 
     try:
         table = arrow_csv.read_csv(
-            pa.py_buffer(body.encode()),
+            pa.py_buffer(content).slice(start),
             arrow_csv.ReadOptions(column_names=columns, block_size=max(2**20, 64 * len(columns))),
-            arrow_csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_odd_row, newlines_in_values='"' in body),
+            arrow_csv.ParseOptions(
+                delimiter=delimiter, invalid_row_handler=on_odd_row, newlines_in_values=content.find(b'"', start) >= 0
+            ),
             arrow_csv.ConvertOptions(
-                column_types={name: pa.string() for name, text in zip(columns, as_text, strict=True) if text},
+                column_types=dict.fromkeys(as_text, pa.string()),
                 null_values=NOT_AVAILABLE,
-                decimal_point=decimal,
+                decimal_point=dialect.decimal,
             ),
         )
     except pa.ArrowInvalid as error:
-        raise InputError(f"{path} has a row that does not fit its {len(columns)} columns: {error}") from error
-    return table.to_pandas()
+        if not dialect.ragged:
+            raise InputError(f"{source} has a row that does not fit its {len(columns)} columns: {error}") from error
+        settings = {"sep": delimiter, "decimal": dialect.decimal, "dtype": dict.fromkeys(as_text, str)}
+        return dialect.labelled(
+            pd.read_csv(io.BytesIO(content[start:]), names=columns, usecols=columns, index_col=False, **settings)
+        )
+    return dialect.labelled(table.to_pandas(split_blocks=True, self_destruct=True))

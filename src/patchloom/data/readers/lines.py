@@ -10,7 +10,8 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from patchloom.data.readers.chunks import SOURCE
-from patchloom.data.readers.delimited import HEAD_LINES, NOT_AVAILABLE, Dialect, decode_bytes, holds_numbers, sniff
+from patchloom.data.readers.delimited import HEAD_LINES, Dialect, decode_bytes, holds_numbers, sniff
+from patchloom.data.readers.layout import NOT_AVAILABLE
 from patchloom.errors import MAX_CHANNELS, MAX_LINE_BYTES, InputError
 from patchloom.store.state import State, as_array
 
@@ -75,7 +76,7 @@ class LineReader:
             rows = [b" ".join(line.split()) for line in rows]
         table = pd.DataFrame()
         if rows:
-            names = [str(index) for index in range(len(dialect.kinds))]
+            names = [str(index) for index in range(len(dialect.layout.kinds))]
             body = b"\n".join([*rows, b""]).decode(errors="replace").encode()
             table = arrow_csv.read_csv(
                 pa.py_buffer(body),
@@ -83,13 +84,15 @@ class LineReader:
                 arrow_csv.ParseOptions(delimiter=dialect.delimiter, invalid_row_handler=lambda row: "skip"),
                 arrow_csv.ConvertOptions(
                     column_types={
-                        name: pa.string() for name, kind in zip(names, dialect.kinds, strict=True) if kind == "date"
+                        name: pa.string()
+                        for name, kind in zip(names, dialect.layout.kinds, strict=True)
+                        if kind == "date"
                     },
                     null_values=NOT_AVAILABLE,
                     decimal_point=dialect.decimal,
                 ),
             ).to_pandas(use_threads=False)
-            table.columns = dialect.names or range(len(names))
+            table = dialect.labelled(table)
         self._on_malformed(len(lines) - len(table))
         return table
 

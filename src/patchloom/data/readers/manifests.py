@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from patchloom.data.dataset import Dataset
+from patchloom.data.dataset import Dataset, annotated_segments
 from patchloom.data.readers.options import ReadOptions, find_column
 from patchloom.data.readers.recordings import as_recording
 from patchloom.errors import InputError, check_positive, listed
@@ -19,7 +19,7 @@ def is_manifest(table: pd.DataFrame) -> bool:
 
 
 def read_manifest(
-    file: Path, table: pd.DataFrame, label: str | None, group: str | None, options: ReadOptions
+    file: Path, table: pd.DataFrame, label: str | None, group: str | None, options: ReadOptions, annotated: bool
 ) -> Dataset:
     table = table.dropna(how="all")
     roles = {role: find_column(role, list(table)) for role in COLUMNS} | {"label": label, "group": group}
@@ -40,10 +40,13 @@ def read_manifest(
             recordings.append(as_recording(paths[path], replace(options, rate=rates[0] if rates else options.rate)))
         except InputError as error:
             raise InputError(f"{file}, row {own.index[0] + 1}: {error}") from error
+        if label is None and annotated and recordings[-1].annotations is not None and not {"start", "at"} & set(own):
+            marks = annotated_segments(recordings[-1]).assign(group=own["group"].iloc[0] if group else Path(path).stem)
+            own = marks.set_axis(own.index[:1].repeat(len(marks)))
         labels.append(own)
     data = Dataset(recordings, labels)
     # Cases keep the manifest's order, so that predictions line up with its rows.
-    order = pd.concat(labels).index.argsort()
+    order = pd.concat(labels).index.argsort(kind="stable")
     data = data.with_segments(data.segments.iloc[order])
     speeds = _numbers(rows, "rpm", file)
     data.rpm = float(pd.Series(speeds).median()) if speeds else None

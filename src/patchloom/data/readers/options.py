@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 
+from patchloom.data.units import split_unit
 from patchloom.errors import InputError, check_positive, listed
 
 
@@ -15,6 +16,8 @@ class ReadOptions:
     time: str | None = None  # the time column
     rate: float | None = None  # Hz, where the data does not say
     dayfirst: bool | None = None  # settles dates such as 01/02/2024
+    variable: str | None = None  # of a long table: the column that names each reading
+    value: str | None = None  # and the column that holds it
     assumed_rate: float | None = None  # a model's own, for data that gives no rate or no unit of time
 
     def __post_init__(self) -> None:
@@ -25,9 +28,13 @@ class ReadOptions:
         """The options that a model applies to later files too. Channels are then matched by its own names."""
         return {key: value for key, value in asdict(self).items() if value is not None and "rate" not in key}
 
-    def choose(self, names: Sequence[str], default: Sequence[str], source: str) -> dict[str, str]:
+    def choose(
+        self, names: Sequence[str], default: Sequence[str], source: str, required: bool = True
+    ) -> dict[str, str]:
         """The chosen columns, each with its name as a channel. `default` is what is used with no `channels`."""
-        if self.channels is None:
+        if not required and isinstance(self.channels, list | tuple):  # a variable need not occur in every file
+            chosen = {name: name for pattern in self.channels for name in _matching(pattern, names)}
+        elif self.channels is None:
             chosen = {name: name for name in default}
         elif isinstance(self.channels, Mapping):
             chosen = {}
@@ -61,7 +68,10 @@ def require_column(role: str, name: str, names: Sequence[str], source: str) -> s
 
 def _matching(pattern: str, names: Sequence[str]) -> list[str]:
     exact = find_column(pattern, names)
-    return [exact] if exact else [name for name in names if fnmatchcase(name.casefold(), str(pattern).casefold())]
+    bare = [name for name in names if split_unit(name)[0].casefold() == str(pattern).casefold()]
+    return (
+        [exact] if exact else bare or [name for name in names if fnmatchcase(name.casefold(), str(pattern).casefold())]
+    )
 
 
 def _required(pattern: str, names: Sequence[str], source: str, asked: str | None = None) -> list[str]:

@@ -11,7 +11,10 @@ from patchloom.feedback import note
 
 PathLike = str | os.PathLike[str]
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".parquet", ".pq", ".npy", ".npz", ".ts")
+TABLE_SUFFIXES = (
+    *(".csv", ".tsv", ".txt", ".dat", ".lvm", ".parquet", ".pq", ".npy", ".npz", ".ts"),
+    *(".xlsx", ".xlsm", ".xls", ".ods", ".wav", ".flac", ".edf", ".bdf", ".tdms", ".mat", ".hea"),
+)
 IMAGE_SUFFIXES = (
     ".jpg",
     ".jpeg",
@@ -82,4 +85,4 @@ def _walk(path: Path) -> Iterator[Path]:
             for name in inner
             if not name.startswith((".", "__MACOSX")) and os.path.realpath(Path(folder, name)) not in seen
         ]
-        yield from (Path(folder, name) for name in files if not name.startswith("."))
+        yield from (Path(folder, name) for name in files if not name.startswith((".", "~$")))

@@ -9,26 +9,22 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from patchloom.data.readers.archives import is_archive
-from patchloom.data.readers.arrays import read_arrays
-from patchloom.data.readers.delimited import read_delimited
+from patchloom.data.readers.files import find_recordings, holds_traces, naming, open_traces, read_table
+from patchloom.data.readers.long import long_columns, long_recording
 from patchloom.data.readers.options import ReadOptions
-from patchloom.data.readers.paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, PathLike, are_paths, find_files, is_path
+from patchloom.data.readers.paths import PathLike, are_paths, is_path
+from patchloom.data.readers.pieces import training_pieces
 from patchloom.data.readers.tables import is_table, tidy, to_recording
 from patchloom.data.recording import Recording, join
-from patchloom.errors import InputError, check_memory
 from patchloom.feedback import few_notes
-
-_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".mat", ".wav", ".flac", ".edf", ".bdf", ".tdms", ".h5", ".zip", ".gz")
 
 
 def read(source: Any, **options: Any) -> Recording:
-    """Read a CSV, Parquet or NumPy file, or a table in memory. A folder or a glob is joined into one recording.
+    """Read a table or an instrument's file, or a table in memory. A folder or a glob is joined into one recording.
 
     Options: `channels` and `exclude` (names or globs), `missing` (values that mean no reading), `time` (the time
-    column), `rate` (Hz, where the data does not say) and `dayfirst`.
+    column), `rate` (Hz, where the data does not say), `dayfirst`, and `variable` and `value` (of a long table).
 
     >>> read(pd.DataFrame({"time": [0.0, 0.5, 1.0], "flow": [3.0, 4.0, 5.0]}))
     Recording(flow; 3 samples; rate=2.0)
@@ -44,7 +40,7 @@ def as_recording(data: Any, options: ReadOptions | None = None, source: str = "t
     if is_path(data):
         return _read_path(data, options)
     if is_table(data):
-        return to_recording(tidy(data, source), options, source)[0]
+        return from_table(tidy(data, source), options, source)[0]
     if isinstance(data, dict):
         return Recording.from_arrays(data)
     return Recording.from_array(data, options.rate, source)
@@ -53,7 +49,8 @@ def as_recording(data: Any, options: ReadOptions | None = None, source: str = "t
 def as_recordings(data: Any, options: ReadOptions) -> list[Recording]:
     """Whatever a user may pass for one series or several. Here each file of a folder or a glob is its own."""
     if are_paths(data):
-        data = find_files(data, TABLE_SUFFIXES)
+        with few_notes():
+            return [each for path in find_recordings(data) for each in sampled_recordings(path, options)]
     several = isinstance(data, list | tuple) and len(data) > 0 and not np.isscalar(data[0])
     if not several and getattr(data, "ndim", 0) != 3:
         return [as_recording(data, options)]
@@ -61,36 +58,38 @@ def as_recordings(data: Any, options: ReadOptions) -> list[Recording]:
         return [as_recording(item, options, f"series {index}") for index, item in enumerate(data)]
 
 
-def read_table(path: Path, text_columns: Collection[str] = ()) -> pd.DataFrame:
-    """Any supported file as a tidy table."""
-    suffix = path.suffix.lower()
-    if suffix in (*_OTHER_FORMATS, *IMAGE_SUFFIXES):
-        raise InputError(f"{path} is a {suffix} file; recordings are read from CSV, Parquet and NumPy files")
-    if is_archive(path):
-        raise InputError(f"{path} holds many cases, not one recording; use read_dataset")
-    try:
-        if suffix in (".npy", ".npz"):
-            return tidy(read_arrays(path), str(path))
-        if suffix in (".parquet", ".pq"):
-            return tidy(_read_parquet(path), str(path))
-        return tidy(read_delimited(path, text_columns), str(path))
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from error
-
-
-def _read_parquet(path: Path) -> pd.DataFrame:
-    from pyarrow import parquet
-
-    with parquet.ParquetFile(path) as file:
-        check_memory(f"reading {path}", 16.0 * file.metadata.num_rows * file.metadata.num_columns, "split the file")
-        return file.read().to_pandas()
+def from_table(
+    table: pd.DataFrame, options: ReadOptions, source: str, reserved: Collection[str] = (), from_file: bool = False
+) -> tuple[Recording, pd.DataFrame]:
+    """The recording in a wide or a long table, and the `reserved` columns in the order of the recording's rows."""
+    free = table.drop(columns=list(reserved)) if reserved else table
+    if (columns := long_columns(free, options, source)) is None:
+        return to_recording(table, options, source, reserved, from_file)
+    recording, rows = long_recording(free, columns, options, source)
+    return recording, table[list(reserved)].iloc[rows]
 
 
 def _read_path(path: PathLike, options: ReadOptions) -> Recording:
-    files = find_files(path, TABLE_SUFFIXES)
-    if len(files) == 1:
-        return to_recording(read_table(files[0]), options, str(files[0]), from_file=True)[0]
-    return read_joined(files, options, str(path))
+    files = find_recordings(path)
+    if len(files) > 1:
+        return read_joined(files, options, str(path))
+    if holds_traces(files[0]):
+        with naming(files[0]):
+            return open_traces(files[0]).whole(options, str(files[0]))
+    return from_table(read_table(files[0]), options, str(files[0]), from_file=True)[0]
+
+
+def piece_as_recording(piece: Recording | pd.DataFrame, options: ReadOptions, source: object) -> Recording:
+    return piece if isinstance(piece, Recording) else from_table(piece, options, str(source), from_file=True)[0]
+
+
+def sampled_recordings(path: Path, options: ReadOptions) -> list[Recording]:
+    pieces = training_pieces(path, options)
+    return (
+        [_read_path(path, options)]
+        if pieces is None
+        else [piece_as_recording(piece, options, path) for piece in pieces]
+    )
 
 
 def read_joined(files: list[Path], options: ReadOptions, source: str) -> Recording:
@@ -103,7 +102,8 @@ def read_joined(files: list[Path], options: ReadOptions, source: str) -> Recordi
         if rows := [row for row, name in enumerate(stream.names) if name in chosen]:
             names = tuple(chosen[stream.names[row]] for row in rows)
             streams.append(replace(stream, names=names, values=stream.values[rows]))
-    return replace(joined, streams=tuple(streams), read_options=options.lasting())
+    units = {new: unit for name, new in chosen.items() if (unit := joined.stated_units.get(name))}
+    return replace(joined, streams=tuple(streams), stated_units=units, read_options=options.lasting())
 
 
 def _shared(lists: list[list[str]]) -> int:

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.readers.delimited import NOT_AVAILABLE
+from patchloom.data.clock import Clock
+from patchloom.data.readers.layout import NOT_AVAILABLE
 from patchloom.data.readers.options import ReadOptions, as_list
 from patchloom.data.readers.times import read_clock, time_columns
 from patchloom.data.recording import Recording, Stream, as_samples
 from patchloom.errors import MAX_CHANNELS, InputError, check_limit, listed
 from patchloom.feedback import note
 
+_STATED = ("named", "units", "rate", "start", "only_name")  # what a file's settings say, in a table's attrs
 _SENTINELS = (-9999.0, -999.0, -200.0)
 _NOT_A_SENSOR = re.compile(
     r"|unnamed: \d+|id|.*[ _.-]id|index|idx|#|row|labels?|class|subject|person|participant|patient|user|group"
@@ -22,7 +24,9 @@ _NOT_A_SENSOR = re.compile(
 _ANOMALY = re.compile(r"(is[ _]?)?(anomaly|anomalous|outlier|attack|change[ _]?point)")
 # Wider than what is read as one: such a column is refused by its first odd cell, not dropped as text.
 _LIKE_A_NUMBER = "[-+(]?[0-9.,' \xa0\u202f]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?[-)]?"
-_COUNTER = re.compile(r"(sample|frame|packet|record|seq|sequence|count|counter|step|n|no|nr|num|number)([ _.#].*)?")
+_COUNTER = re.compile(
+    r"(sample|frame|packet|record|scan|line|seq|sequence|count|counter|step|x|n|no|nr|num|number)s?([ _.#].*|count\w*|index|num\w*|no)?"
+)
 
 
 def is_table(data: Any) -> bool:
@@ -32,6 +36,7 @@ def is_table(data: Any) -> bool:
 def tidy(data: Any, source: str) -> pd.DataFrame:
     """A pandas, polars or Arrow table with text for column names, time as a column, and no rows of padding."""
     table = pd.DataFrame(data if isinstance(data, pd.DataFrame | pd.Series) else data.to_pandas())
+    stated = {key: value for key, value in getattr(data, "attrs", {}).items() if key in _STATED and value}
     check_limit(f"columns in {source}", table.shape[1], MAX_CHANNELS, "a table has a row per instant: transpose it?")
     named = list(table.columns) != list(range(table.shape[1]))
     table = table.set_axis([str(name).strip() for name in table.columns], axis=1)
@@ -49,7 +54,7 @@ def tidy(data: Any, source: str) -> pd.DataFrame:
         raise InputError(f"{source} has several columns named {listed(repeated)}; rename them")
     if not table.size:
         raise InputError(f"{source} holds no samples")
-    table.attrs = {"named": named}
+    table.attrs = {"named": named} | stated
     return table
 
 
@@ -58,8 +63,8 @@ def to_recording(
 ) -> tuple[Recording, pd.DataFrame]:
     """The recording in a tidy table, and the `reserved` columns (a label, a group) in the recording's row order."""
     named = table.attrs["named"]
-    times = time_columns(table.drop(columns=list(reserved)), options, source)
-    if times or from_file:
+    times = time_columns(table.drop(columns=list(reserved)) if reserved else table, options, source)
+    if (times and table[times[0]].hasnans) or (from_file and not times and table.iloc[-1].isna().all()):
         # With a clock an empty row says nothing; without one it is a missing sample, unless it trails the file.
         blank = table.isna().all(axis=1).to_numpy()
         blank = blank if times else np.logical_and.accumulate(blank[::-1])[::-1]
@@ -67,6 +72,8 @@ def to_recording(
     if table.empty:
         raise InputError(f"{source} holds no samples")
     clock, rows, seconds, rate = read_clock(table, times, options, source)
+    if (start := table.attrs.get("start")) and rate and not times:
+        clock, seconds = Clock(origin=pd.Timestamp(start, unit="s")), np.arange(len(table)) / rate
 
     candidates = [name for name in table if name not in times and name not in reserved]
     chosen = choose_channels(table, candidates, options, source)
@@ -74,8 +81,14 @@ def to_recording(
         note(f"{source}: {listed(ignored)} is not taken as a channel (text, a label, an id or a counter)")
     values = np.stack([_numbers(table[name], options, source)[rows] for name in chosen])
     mark_missing(values, list(chosen), options, source, from_file)
+    if not named and times and not isinstance(options.channels, dict):  # positions count the channels alone
+        chosen = {name: str(place) for place, name in enumerate(chosen)}
+    if len(chosen) == 1 and (name := table.attrs.get("only_name")):
+        chosen = dict.fromkeys(chosen, name)
+    units = {new: unit for name, new in chosen.items() if (unit := table.attrs.get("units", {}).get(name))}
     stream = Stream(tuple(chosen.values()), as_samples(values, source), rate, seconds)
-    recording = Recording((stream,), clock, source, named or isinstance(options.channels, dict), options.lasting())
+    named = named or isinstance(options.channels, dict)
+    recording = Recording((stream,), clock, source, named, options.lasting(), units)
     return recording, table[list(reserved)].iloc[rows]
 
 
@@ -106,13 +119,13 @@ def marks_anomalies(name: str, table: pd.DataFrame) -> bool:
     return bool(_ANOMALY.fullmatch(name.casefold())) and table[name].dropna().isin([0, 1]).all()
 
 
+def is_identifier(name: str) -> bool:
+    return bool(_NOT_A_SENSOR.fullmatch(name.casefold()) or re.fullmatch(r".*[a-z](Id|ID)", name))
+
+
 def _is_sensor(name: str, table: pd.DataFrame, options: ReadOptions) -> bool:
     column = table[name]
-    if (
-        _NOT_A_SENSOR.fullmatch(name.casefold())
-        or re.fullmatch(r".*[a-z](Id|ID)", name)
-        or marks_anomalies(name, table)
-    ):
+    if is_identifier(name) or marks_anomalies(name, table):
         return False
     if column.dtype.kind not in "biuf":
         return is_numeric(column, options)
@@ -121,7 +134,7 @@ def _is_sensor(name: str, table: pd.DataFrame, options: ReadOptions) -> bool:
         may_count
         and len(table.columns) > 1
         and len(column) > 3
-        and (column.diff() == 1).mean() > 0.7
+        and (column.head(10_000).diff() == 1).mean() > 0.7
         and column.dtype.kind != "b"
     )
 
@@ -161,7 +174,7 @@ def mark_missing(values: np.ndarray, names: list[str], options: ReadOptions, sou
         values[np.isin(values, marks.to_numpy(values.dtype))] = np.nan
         return
     for name, channel in zip(names, values, strict=True) if from_file else ():
-        for sentinel in _SENTINELS:
+        for sentinel in _SENTINELS if np.fmin.reduce(channel, initial=0) <= max(_SENTINELS) else ():
             if (hits := channel == sentinel).any() and _lies_far_below(sentinel, channel[~hits & np.isfinite(channel)]):
                 channel[hits] = np.nan
                 note(f"{source}: {hits.sum():,} values of {sentinel:g} in {name} are taken as missing (see missing)")

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,17 @@ _TIME_NAME = re.compile(
     r"(?:(?:unix|epoch|utc|elapsed|relative)[ _]?)?(?:time|date|date[ _]?time|time[ _]?stamp|t|ts|ds|seconds|elapsed)"
     r"(?:[ _](?:utc|elapsed|(?P<unit>[numµ]?s|sec|seconds|min)))?"
 )
+_TIME_WORD = re.compile(
+    r"time|stamp|elapsed|epoch|millis|micros|\bticks?\b|seconds?|minutes|zeit|temps\b|tiempo|\bsecs?\b", re.I
+)
+_DATE_PARTS = [
+    ("year", "yyyy", "yr"),
+    ("month", "mo"),
+    ("day", "dd", "dy"),
+    ("hour", "hh", "hr"),
+    ("minute", "min"),
+    ("second", "sec", "ss"),
+]
 _EPOCH_UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -31,10 +43,17 @@ class DateFormat(NamedTuple):
 
 def time_columns(table: pd.DataFrame, options: ReadOptions, source: str) -> list[str]:
     """Every column that tells the time, the one to use first. None of them is a channel."""
-    dated = [name for name in table if _holds_dates(table[name])]
-    named = [name for name in table if name not in dated and _counts_time(name, table[name])]
+    head = table.head(1000)
+    dated = [name for name in head if _holds_dates(head[name])]
+    named = [name for name in head if name not in dated and _counts_time(name, head)]
     # Dates that repeat are coarser than a column of seconds beside them.
-    found = named + dated if named and dated and table[dated[0]].head(100).duplicated().mean() > 0.2 else dated + named
+    found = named + dated if named and dated and head[dated[0]].head(100).duplicated().mean() > 0.2 else dated + named
+    found.sort(
+        key=lambda name: name in named and not _TIME_NAME.fullmatch(split_unit(name)[0].casefold()) and bool(dated)
+    )
+    parts = [name for part in _DATE_PARTS for name in head if name.casefold().lstrip("#") in part]
+    if not dated and _are_date_parts(parts):
+        found = parts + [name for name in found if name not in parts]
     if options.time is None:
         return found
     chosen = require_column("time", options.time, list(table), source)
@@ -50,16 +69,34 @@ def _holds_dates(column: pd.Series) -> bool:
     return _is_time_of_day(text) or (len(re.findall(r"\d+", text)) > 1 and bool(_formats(text)))
 
 
-def _counts_time(name: str, column: pd.Series) -> bool:
-    base, unit = split_unit(name)
-    if not _TIME_NAME.fullmatch(base.casefold()) or (
-        unit and base.casefold() in ("t", "ts") and not unit_seconds(unit)
-    ):
-        return False
-    if len(base) > 2:
+def _counts_time(name: str, table: pd.DataFrame) -> bool:
+    (base, unit), column = split_unit(name), table[name]
+    plain = _TIME_NAME.fullmatch(base.casefold())
+    if plain and len(base) > 2:
         return True
-    # "T" is as often a temperature: it is the time only if it keeps rising.
-    return column.dtype.kind in "iuf" and (column.diff() > 0).sum() >= max(1, 0.9 * (column.count() - 1))
+    if column.dtype.kind not in "iuf" or (plain and unit and not unit_seconds(unit)):
+        return False
+    first = name == table.columns[0] and len(table.columns) > 1
+    if not (plain or first or _TIME_WORD.search(base)):
+        return False
+    # "T" is as often a temperature, and "run time" a measurement: each is the time only if it keeps rising.
+    values = column.dropna().to_numpy(np.float64)
+    steps = np.diff(values)
+    if (steps > 0).sum() < max(1, 0.9 * len(steps)):
+        return False
+    if plain or (len(steps) > 3 and _TIME_WORD.search(base)) or (first and unit and unit_seconds(unit)):
+        return True
+    # A first column with no telling name must be Unix time, or rise as evenly as only a clock does.
+    nameless = not table.attrs.get("named", True) or re.fullmatch(r"x([ _-]?(axis|value))?", base.casefold())
+    even = np.abs(steps / np.median(steps) - 1).max() < 0.05 and np.median(steps) != 1
+    unix = any(8e8 < values[0] / scale < 3e9 for scale in _EPOCH_UNITS.values())
+    return bool(nameless and len(steps) > 3 and (unix or (even and (values % 1).any()) or "value" in base.casefold()))
+
+
+def _are_date_parts(columns: list[str]) -> bool:
+    return len(columns) > 2 and all(
+        name.casefold().lstrip("#") in part for name, part in zip(columns[:3], _DATE_PARTS, strict=False)
+    )
 
 
 def _is_time_of_day(text: str) -> bool:
@@ -90,7 +127,41 @@ def read_clock(
     `live` rows are the first of a stream, which counts and reports its own disorder.
     """
     if not columns:
-        return Clock(), slice(None), None, options.rate or options.assumed_rate
+        return Clock(), slice(None), None, _stated_rate(table, options, source)
+    name, column, stamps, raw = _raw_times(table, columns, options, source)
+    known_rate = _stated_rate(table, options, source)
+    if known_rate and len(raw) > 1 and (np.diff(raw) >= 0).all() and np.mean(np.diff(raw) == 0) > 0.1:
+        note(f"{source}: {name} is coarser than the samples, which are taken at {describe_rate(known_rate)}")
+        return Clock(name, None if stamps is None else stamps[0]), slice(None), None, known_rate
+    rows = np.unique(raw, return_index=True)[1] if live else ordered_rows(raw, source)
+    if stamps is not None:
+        clock, seconds = from_timestamps(stamps[rows], name)
+    else:
+        clock = Clock(
+            name,
+            unit=_unit(name, raw[rows], replace(options, rate=options.rate or table.attrs.get("rate")))
+            if column.dtype.kind in "iuf"
+            else 1.0,
+        )
+        seconds = raw[rows] * clock.unit
+    rate = 1 / clock.calendar_step if clock.calendar else nominal_rate(seconds)
+    if rate and options.rate and not same_rate(rate, options.rate):
+        note(f"{source}: {name} gives {describe_rate(rate)}, which is used instead of the given rate")
+    return clock, rows, seconds, rate or known_rate
+
+
+def _stated_rate(table: pd.DataFrame, options: ReadOptions, source: str) -> float | None:
+    """A file's own setting may be misread or rounded, so a given rate wins over it."""
+    stated = table.attrs.get("rate")
+    if stated and options.rate and not same_rate(stated, options.rate):
+        note(f"{source} says {describe_rate(stated)}, but the given rate is used")
+    return options.rate or stated or options.assumed_rate
+
+
+def _raw_times(
+    table: pd.DataFrame, columns: list[str], options: ReadOptions, source: str
+) -> tuple[str, pd.Series, pd.DatetimeIndex | None, np.ndarray]:
+    """The time column's name and cells, its dates if it has any, and numbers that put its rows in order."""
     name, column = columns[0], time_column(table, columns)
     if (blank := column.isna()).any():
         raise InputError(f"{source}: {blank.sum():,} rows have no {name}, the first being row {blank.idxmax() + 1:,}")
@@ -102,30 +173,45 @@ def read_clock(
     else:
         raw = _elapsed(column, name, source)
 
-    known_rate = options.rate or options.assumed_rate
-    if known_rate and len(raw) > 1 and (np.diff(raw) >= 0).all() and np.mean(np.diff(raw) == 0) > 0.1:
-        note(f"{source}: {name} is coarser than the samples, which are taken at {describe_rate(known_rate)}")
-        return Clock(name, None if stamps is None else stamps[0]), slice(None), None, known_rate
-    rows = np.unique(raw, return_index=True)[1] if live else ordered_rows(raw, source)
+    return name, column, stamps, raw
+
+
+def read_instants(
+    table: pd.DataFrame, columns: list[str], options: ReadOptions, source: str
+) -> tuple[Clock, np.ndarray]:
+    """The clock, and the seconds of every row, for rows that need not be in order or at different times."""
+    name, column, stamps, raw = _raw_times(table, columns, options, source)
+    _, firsts, places = np.unique(raw, return_index=True, return_inverse=True)
     if stamps is not None:
-        clock, seconds = from_timestamps(stamps[rows], name)
-    else:
-        clock = Clock(name, unit=_unit(name, raw[rows], options) if column.dtype.kind in "iuf" else 1.0)
-        seconds = raw[rows] * clock.unit
-    rate = 1 / clock.calendar_step if clock.calendar else nominal_rate(seconds)
-    if rate and options.rate and not same_rate(rate, options.rate):
-        note(f"{source}: {name} gives {describe_rate(rate)}, which is used instead of the given rate")
-    return clock, rows, seconds, rate or known_rate
+        clock, seconds = from_timestamps(stamps[firsts], name)
+        return clock, seconds[places]
+    clock = Clock(
+        name, unit=_unit(name, raw[firsts], replace(options, assumed_rate=None)) if column.dtype.kind in "iuf" else 1.0
+    )
+    return clock, raw * clock.unit
 
 
 def time_column(table: pd.DataFrame, columns: list[str]) -> pd.Series:
     """The time column, or a date column and a time-of-day column as one."""
     if len(columns) == 1:
         return table[columns[0]]
-    pair = sorted(columns[:2], key=lambda name: _is_time_of_day(str(table[name].iloc[0]).strip()))
-    first, last = (str(table[name].iloc[0]).strip() for name in (pair[0], pair[-1]))
-    if _is_time_of_day(last) and ":" not in first and _formats(first):
-        return table[pair[0]].astype("str").str.strip() + " " + table[pair[1]].astype("str").str.strip()
+    if _are_date_parts(columns):
+        words = {part[0]: name for part in _DATE_PARTS for name in columns if name.casefold().lstrip("#") in part}
+        return pd.to_datetime(pd.DataFrame({word: table[name] for word, name in words.items()}), errors="coerce")
+    firsts = {name: str(table[name].iloc[0]).strip() for name in columns[:2]}
+    dotted = [
+        name
+        for name, text in firsts.items()
+        if re.fullmatch(r"\d\d?\.\d\d\.\d\d", text) and "dat" not in name.casefold()
+    ]
+    pair = sorted(firsts, key=lambda name: (_is_time_of_day(firsts[name]), name in dotted))
+    if (
+        (_is_time_of_day(firsts[pair[1]]) or pair[1] in dotted)
+        and ":" not in firsts[pair[0]]
+        and _formats(firsts[pair[0]])
+    ):
+        day, time = (table[name].astype("str").str.strip() for name in pair)
+        return day + " " + (time.str.replace(".", ":") if pair[1] in dotted else time)
     return table[columns[0]]
 
 
@@ -208,24 +294,27 @@ def _text_format(column: pd.Series, name: str, options: ReadOptions, source: str
     formats = [DateFormat(form, zoned) for form in _formats(first)]
     if not formats:
         raise _not_a_date(column, 0, name, source)
+    if len(formats) == 2 and (options.dayfirst is not None or re.match(r"\d+\.\d+\.", first)):
+        formats = [formats[options.dayfirst is not False]]  # dotted dates have the day before the month everywhere
+    usual = len(formats)
+    if short := re.match(r"%[dm](\W)%[dm]\W%y", formats[0].form):  # 21.04.08 may also begin with its year
+        formats.append(DateFormat(f"%y{short[1]}%m{short[1]}%d{formats[0].form[short.end() :]}", zoned))
     if len(formats) == 1:
         return formats[0]
-    if options.dayfirst is not None or re.match(r"\d+\.\d+\.", first):
-        return formats[options.dayfirst is not False]  # dotted dates have the day first wherever they are used
-    readings = [parse_dates(column, dates).dropna() for dates in formats]
-    if len(readings[0]) != len(readings[1]):
-        return formats[len(readings[1]) > len(readings[0])]
-    if readings[0].equals(readings[1]) and not live:  # a stream goes on to dates where the order matters
-        return formats[0]
-    # Reading days as months tears even rows apart, unless each row is a day or a month after the last.
-    spans = [reading.max() - reading.min() for reading in readings]
-    even = [len(set(np.diff(reading.unique().sort_values().asi8))) == 1 for reading in readings]
-    if sum(even) != 1 or spans[even.index(True)] / len(column) >= pd.Timedelta(hours=12):
+    readings = [parse_dates(column.iloc[:: 1 + len(column) // 20_000], dates).dropna() for dates in formats]
+    fitting = [index for index, reading in enumerate(readings) if len(reading) == max(map(len, readings))]
+    # A wrong reading tears the rows apart at midnight. That tells nothing where each row is a day or a month on.
+    paths = sorted((np.abs(np.diff(readings[index].as_unit("ms").asi8)).sum(), index) for index in fitting)
+    if paths[1:] and 5 * paths[0][0] < paths[1][0] and paths[0][0] / len(column) < 12 * 3_600_000:
+        return formats[paths[0][1]]
+    fitting = [index for index in fitting if index < usual] or fitting
+    # A stream goes on to dates where the order matters.
+    if len(fitting) > 1 and (live or not readings[0].equals(readings[1])):
         raise InputError(
             f"{source}: {column.iloc[-1]!r} in {name} may have the day or the month first; give dayfirst "
             "(--dayfirst or --monthfirst)"
         )
-    return formats[even.index(True)]
+    return formats[fitting[0]]
 
 
 def elapsed_seconds(column: pd.Series) -> np.ndarray:
@@ -250,7 +339,11 @@ def _unit(name: str, numbers: np.ndarray, options: ReadOptions) -> float:
     """Seconds in one unit of a numeric time column: as its name says, else as the given rate implies, else one."""
     base, bracketed = split_unit(name)
     match = _TIME_NAME.fullmatch(base.casefold())
-    if stated := unit_seconds(bracketed or (match and match["unit"]) or ""):
+    worded = re.search(
+        r"(?:^|[ _/]|(?<=[a-z])(?=[A-Z]))((?i:[numµ]s|millis|micros|minutes?|min|hours?))(?i:econds?)?$", base
+    )
+    spelled = worded and {"millis": "ms", "micros": "us"}.get(worded[1].lower(), worded[1])
+    if stated := unit_seconds(bracketed or (match and match["unit"]) or spelled or ""):
         return stated
     per_unit, rate = nominal_rate(numbers), options.rate or options.assumed_rate
     if not rate or not per_unit:
