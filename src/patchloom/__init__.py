@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from patchloom.tasks.exporting import export
     from patchloom.tasks.forecaster import Forecaster
     from patchloom.tasks.image_classifier import ImageClassifier
+    from patchloom.tasks.inspection import inspect
     from patchloom.tasks.loading import load
     from patchloom.tasks.optimizing import optimize
     from patchloom.tasks.regressor import Regressor
@@ -39,6 +40,7 @@ __all__ = [
     "Regressor",
     "evaluate",
     "export",
+    "inspect",
     "kernel_to_projection",
     "load",
     "nn",
@@ -61,6 +63,7 @@ _HOMES = {
     "Regressor": "tasks.regressor",
     "evaluate": "tasks.evaluation",
     "export": "tasks.exporting",
+    "inspect": "tasks.inspection",
     "kernel_to_projection": "patches",
     "load": "tasks.loading",
     "optimize": "tasks.optimizing",

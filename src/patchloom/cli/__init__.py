@@ -9,7 +9,7 @@ import sys
 import typer
 
 from patchloom import __version__
-from patchloom.cli import demo, evaluate, export, fit, photos, predict, similar, stream
+from patchloom.cli import demo, evaluate, export, fit, inspect, photos, predict, similar, stream
 from patchloom.cli.terminal import NoteHandler, tell
 from patchloom.errors import InputError
 from patchloom.feedback import logger
@@ -22,6 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(demo.demo)
+app.command()(inspect.inspect)
 app.add_typer(fit.app, name="fit")
 app.command()(predict.predict)
 app.command()(evaluate.evaluate)

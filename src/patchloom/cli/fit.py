@@ -27,12 +27,12 @@ Refit = Annotated[
 ]
 Patch = Annotated[str, Option(help=f"The length of a token. {_LENGTH}")]
 Stride = Annotated[str, Option(help="From one patch to the next.")]
-Tokenizer = Annotated[str, Option(help="auto, linear or conv.")]
+Tokenizer = Annotated[str, Option(help="auto, linear or conv. To classify or regress irregular data: bins or events.")]
 MixChannels = Annotated[bool, Option(help="Let channels meet inside the transformer.")]
 History = Annotated[str, Option(help="How far back a token of a causal model attends.")]
 Size = Annotated[str, Option(help="auto, tiny, small, medium or large.")]
 Steps = Annotated[str, Option(help="Training steps, or auto.")]
-Rpm = Annotated[float | None, Option(help="Shaft speed, for lengths in revolutions.")]
+Align = Annotated[str, Option(help="For several rates: native keeps each, and resample brings all to the fastest.")]
 RandomState = Annotated[int, Option(help="The seed.")]
 TimeLimit = Annotated[float | None, Option(help="Seconds for all the training together.")]
 
@@ -59,11 +59,15 @@ def fit_windows(
     time: options.Time = None,
     rate: options.Rate = None,
     dayfirst: options.DayFirst = None,
-    rpm: Rpm = None,
+    variable: options.Variable = None,
+    value: options.Value = None,
+    rpm: options.Rpm = None,
     patch: Patch = "auto",
     stride: Stride = "auto",
     tokenizer: Tokenizer = "auto",
     mix_channels: MixChannels = True,
+    align: Align = "native",
+    max_tokens: Annotated[int, Option(help="With a token for each event: the most in one window.")] = 512,
     causal: Annotated[bool, Option(help="Answer at every stride of a stream, from cached attention.")] = False,
     history: History = "auto",
     backbone: Annotated[
@@ -139,7 +143,9 @@ def fit_forecaster(
     time: options.Time = None,
     rate: options.Rate = None,
     dayfirst: options.DayFirst = None,
-    rpm: Rpm = None,
+    variable: options.Variable = None,
+    value: options.Value = None,
+    rpm: options.Rpm = None,
     patch: Patch = "auto",
     stride: Stride = "auto",
     tokenizer: Tokenizer = "auto",
@@ -179,12 +185,15 @@ def fit_detector(
     time: options.Time = None,
     rate: options.Rate = None,
     dayfirst: options.DayFirst = None,
-    rpm: Rpm = None,
+    variable: options.Variable = None,
+    value: options.Value = None,
+    rpm: options.Rpm = None,
     history: History = "auto",
     patch: Patch = "auto",
     stride: Stride = "auto",
     tokenizer: Tokenizer = "auto",
     mix_channels: MixChannels = False,
+    align: Align = "native",
     size: Size = "auto",
     steps: Steps = "auto",
     random_state: RandomState = 0,

@@ -25,6 +25,9 @@ Missing = Annotated[str | None, Option(help="Values that mean no reading: '-1,ER
 Time = Annotated[str | None, Option(help="The time column.")]
 Rate = Annotated[float | None, Option(help="Samples a second, where the data does not say.")]
 DayFirst = Annotated[bool | None, Option("--dayfirst/--monthfirst", help="How to read 01/02/2024.", show_default=False)]
+Variable = Annotated[str | None, Option(help="In a long table: the column that names each reading.")]
+Value = Annotated[str | None, Option(help="In a long table: the column that holds each reading.")]
+Rpm = Annotated[float | None, Option(help="Shaft speed, for lengths in revolutions.")]
 Join = Annotated[bool, Option("--join", help="The files are the sensors of one recording.")]
 Per = Annotated[str, Option(help="A row per 'window' or 'case'; for a detector, per 'event' or 'step'.")]
 
@@ -51,5 +54,5 @@ def reading(arguments: dict[str, Any]) -> dict[str, Any]:
         channels=list_or_mapping(arguments.get("channels")),
         exclude=split_list(arguments.get("exclude")),
         missing=split_list(arguments.get("missing")),
-        **{name: arguments.get(name) for name in ("time", "rate", "dayfirst")},
+        **{name: arguments.get(name) for name in ("time", "rate", "dayfirst", "variable", "value")},
     )

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -36,19 +36,24 @@ def check_output(out: Path | None, inputs: Iterable[str | Path]) -> None:
     check_writable(out)
 
 
-def write_table(table: "pd.DataFrame", out: Path | None, maker: str | None = None) -> None:
-    """A Parquet file keeps `maker`, the identity of the model."""
-    if out is not None and out.suffix.lower() in _PARQUET:
-        import pyarrow as pa
-        from pyarrow import parquet
+def write_tables(tables: Iterable["pd.DataFrame"], out: Path | None, maker: str | None = None) -> None:
+    """Tables of the same columns, one after another as they come. A Parquet file keeps the model's identity, `maker`."""
+    remaining = iter(tables)
+    first = next(remaining)
+    while not len(first) and (later := next(remaining, None)) is not None:  # an empty one says nothing of its types
+        first = later
+    if out is None or out.suffix.lower() not in _PARQUET:
+        _write_text(list(first), chain.from_iterable(map(_rows, chain([first], remaining))), out)
+        return
+    import pyarrow as pa
+    from pyarrow import parquet
 
-        content = pa.Table.from_pandas(table, preserve_index=False)
-        with publishing(out) as draft:
-            parquet.write_table(
-                content.replace_schema_metadata(content.schema.metadata | {MADE_BY: maker or ""}), draft
-            )
-    else:
-        _write_text(list(table), _rows(table), out)
+    schema = pa.Schema.from_pandas(first, preserve_index=False)
+    fields = [field.with_type(pa.string()) if field.type == pa.null() else field for field in schema]
+    schema = pa.schema(fields, schema.metadata | {MADE_BY: maker or ""})
+    with publishing(out) as draft, parquet.ParquetWriter(draft, schema) as writer:
+        for table in filter(len, chain([first], remaining)):
+            writer.write_table(pa.Table.from_pandas(table, schema, preserve_index=False))
 
 
 def write_json_lines(table: "pd.DataFrame", file: TextIO) -> None:

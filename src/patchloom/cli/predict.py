@@ -1,5 +1,7 @@
 """`patchloom predict` and `patchloom embed`: run a model over files and write its rows."""
 
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +9,7 @@ import typer
 
 import patchloom
 from patchloom.cli import options, photos
-from patchloom.cli.output import check_output, write_table
+from patchloom.cli.output import check_output, write_tables
 from patchloom.errors import InputError, check_choice, listed
 
 
@@ -36,14 +38,19 @@ def predict(
 
 
 def _answer(arguments: dict[str, Any], embed: bool) -> None:
-    from patchloom.data.readers.paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files
+    from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files
 
     out = arguments["out"] and Path(arguments["out"])
     check_output(out, arguments["data"])
     model = patchloom.load(arguments["model"], precision=arguments["precision"], device=arguments["device"])
     units = ("step", "event") if model.kind == "detector" else ("window", "case")
     check_choice("--per", arguments["per"], ("auto", *units))
-    files = find_files(arguments["data"], IMAGE_SUFFIXES if model.kind == "image" else TABLE_SUFFIXES)
+    if model.kind == "image":
+        files = find_files(arguments["data"], IMAGE_SUFFIXES)
+    else:
+        from patchloom.data.readers.files import find_recordings
+
+        files = find_recordings(arguments["data"])
     check_output(out, files)
     reading = options.reading(arguments)
     if model.kind == "image":
@@ -54,35 +61,50 @@ def _answer(arguments: dict[str, Any], embed: bool) -> None:
     elif arguments["resume"] or arguments["top_k"] != 1:
         raise InputError(f"--resume and --top-k are for image models, but this is a {model.kind}")
     else:
-        write_table(_sensors(model, files, out, arguments, model.reading() | reading, embed), out, model.identity())
+        write_tables(_sensors(model, files, out, arguments, model.reading() | reading, embed), out, model.identity())
 
 
 def _sensors(
     model: Any, files: list[Path], out: Path | None, arguments: dict[str, Any], reading: dict[str, Any], embed: bool
-) -> Any:
-    import pandas as pd
-
+) -> Iterator[Any]:
+    """Tables of rows, in the order of the files."""
     from patchloom.data.readers.options import ReadOptions
-    from patchloom.data.readers.recordings import as_recordings, read_joined
+    from patchloom.data.readers.pieces import is_large
+    from patchloom.data.readers.recordings import last_piece, read_joined
 
-    joined = [read_joined(files, ReadOptions(**reading), arguments["data"][0])] if arguments["join"] else None
     if embed and model.kind in ("forecaster", "detector"):
         raise InputError(f"a {model.kind} has no embedding; embed with a classifier, a regressor or an image model")
+    per, settings = arguments["per"], ReadOptions(**reading)
+    joined = [read_joined(files, settings, arguments["data"][0])] if arguments["join"] else None
 
-    def with_paths(tables: list[Any], recordings: list[Any]) -> Any:
-        sources = [recording.source for recording in recordings]
-        return pd.concat(tables, keys=sources, names=["path", None]).reset_index("path")
+    def named(table: Any, source: object) -> Any:
+        table.insert(0, "path", str(source), allow_duplicates=True)
+        return table
 
     if model.kind == "forecaster":
-        recordings = joined or as_recordings(files, ReadOptions(**reading))
-        tables = [model.predict(recording) for recording in recordings]
-        tables = [table.rename_axis(table.index.name or "time").reset_index(allow_duplicates=True) for table in tables]
-        return tables[0] if len(tables) == 1 else with_paths(tables, recordings)
+        for recording in joined or (last_piece(file, settings) for file in files):
+            table = model.predict(recording)
+            table = table.rename_axis(table.index.name or "time").reset_index(allow_duplicates=True)
+            yield table if joined or len(files) == 1 else named(table, recording.source)
+        return
 
-    data = patchloom.Dataset(joined) if joined else model.cases(files, **reading)
-    check_output(out, [recording.source for recording in data.recordings])  # the files that a manifest names
-    if model.kind == "detector":
-        answer = model.annotate if arguments["per"] == "step" else model.alarms
-        return with_paths([answer(recording) for recording in data.recordings], data.recordings)
-    per_case = data.listed or (model.whole_cases_ and max(map(len, data.recordings)) <= 2 * model.window_)
-    return model.table(data, arguments["per"] == "window" or (arguments["per"] == "auto" and not per_case), embed)
+    for large, some in groupby(files, lambda file: not joined and is_large(file) and not model.schema_.coding):
+        if large and (embed or per == "case"):
+            raise InputError(
+                f"{next(some)} is too large to hold, so it is answered window by window, with no embedding"
+            )
+        if large:
+            for file in some:
+                by_event = model.kind == "detector" and per != "step"
+                tables = [model.alarms(file, **reading)] if by_event else model.rows_in_pieces(file, **reading)
+                yield from (named(table, file) for table in tables)
+            continue
+        data = patchloom.Dataset(joined) if joined else model.cases(list(some), **reading)
+        check_output(out, [recording.source for recording in data.recordings])  # the files that a manifest names
+        if model.kind == "detector":
+            answer = model.annotate if per == "step" else model.alarms
+            yield from (named(answer(recording), recording.source) for recording in data.recordings)
+        else:
+            short = bool(model.schema_.coding) or max(map(len, data.recordings)) <= 2 * model.window_
+            per_case = (data.listed or (model.whole_cases_ and short)) and not any(map(is_large, files))
+            yield model.table(data, per == "window" or (per == "auto" and not per_case), embed)

@@ -7,7 +7,7 @@ from typer import Option
 
 import patchloom
 from patchloom.cli import options
-from patchloom.cli.output import check_output, write_table
+from patchloom.cli.output import check_output, write_tables
 from patchloom.cli.terminal import exit_if_unread
 
 
@@ -21,10 +21,11 @@ def similar(
     device: options.Device = "auto",
 ) -> None:
     """Find the photos or recordings that are most like these."""
-    from patchloom.data.readers.paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, find_files
+    from patchloom.data.readers.files import find_recordings
+    from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files
 
     loaded = patchloom.load(model, precision=precision, device=device)
-    files = find_files(query, IMAGE_SUFFIXES if loaded.kind == "image" else TABLE_SUFFIXES)
+    files = find_files(query, IMAGE_SUFFIXES) if loaded.kind == "image" else find_recordings(query)
     check_output(out, [index, *files])
-    write_table(table := patchloom.similar(loaded, files, index, top_k), out)
+    write_tables([table := patchloom.similar(loaded, files, index, top_k)], out)
     exit_if_unread(table["error"].dropna().tolist())

@@ -8,6 +8,7 @@ import pandas as pd
 
 from patchloom.data.clock import Clock
 from patchloom.data.grid import open_gaps, own_gap, same_rate, skips_of
+from patchloom.data.holding import Holder
 from patchloom.data.lengths import describe_rate
 from patchloom.data.readers.chunks import SOURCE, Layout
 from patchloom.data.readers.options import ReadOptions
@@ -16,6 +17,7 @@ from patchloom.data.recording import Recording, real_array
 from patchloom.data.reorder import Reorderer
 from patchloom.data.resampling import Resampler
 from patchloom.data.schema import Schema
+from patchloom.data.units import name_key
 from patchloom.errors import InputError
 from patchloom.feedback import Tally, note
 from patchloom.store.state import State, as_array, nested, part
@@ -46,6 +48,8 @@ class Feed:
         self._layout: Layout | None = None
         self._order: Reorderer | None = None
         self._resampler: Resampler | None = None
+        self._holder = Holder(schema.cadences, count or 1, len(schema.channels)) if schema.slow else None
+        self._made = 0  # ticks of the model's clock
         self._nothing: Samples = np.empty((count or 1, len(schema.channels), 0)), None
         self._set_rate(options.rate)
 
@@ -56,6 +60,22 @@ class Feed:
         return self.accepted + (0 if self._order is None else len(self._order.times))
 
     def push(self, chunk: Any) -> Samples:
+        return self._with_slow(self._push(chunk), wait=True)
+
+    def flush(self) -> Samples:
+        """The samples that are still waiting for later ones."""
+        return self._with_slow(self._flush(), wait=False)
+
+    def _with_slow(self, samples: Samples, wait: bool) -> Samples:
+        if self._holder is None:
+            return samples
+        (values, times), timed = samples, self._order is not None
+        ticks = (self._made + np.arange(values.shape[-1])) / (self.rate or 1) if times is None else times
+        self._made += len(ticks)
+        values, ticks = self._holder.fill(values, ticks, self.rate, wait and timed)
+        return values, ticks if timed else None
+
+    def _push(self, chunk: Any) -> Samples:
         if isinstance(chunk, dict | Recording):
             chunk = self._as_table(chunk)
         if isinstance(chunk, np.ndarray | list | tuple) or not is_table(chunk):
@@ -67,6 +87,13 @@ class Feed:
         if not len(chunk):
             return self._nothing
         table = tidy(chunk, SOURCE)
+        if self.schema.slow and table.attrs["named"]:  # a chunk need not hold every sensor
+            keys, spelled = (
+                set(map(name_key, table)),
+                self.schema.channels if self._layout is None else self._layout.columns,
+            )
+            if len(absent := [name for name in spelled if name_key(name) not in keys]) < len(spelled):
+                table = table.assign(**dict.fromkeys(absent, np.nan))
         if self._layout is not None:
             return self._rows(table)
         first = table if self._first is None else pd.concat([self._first, table], ignore_index=True)
@@ -77,8 +104,7 @@ class Feed:
         self._first, self.clock, self.rate = first, layout.clock, self.schema.rate or layout.rate
         return self._start(layout) if settled else self._nothing
 
-    def flush(self) -> Samples:
-        """The samples that are still waiting for later ones."""
+    def _flush(self) -> Samples:
         parts = []
         if self._layout is None and self._first is not None:
             parts.append(self._start(Layout.learn(self._first, self.schema, self.options, self.text)[0]))
@@ -114,14 +140,24 @@ class Feed:
                 return pd.DataFrame(chunk, index=None if any(map(np.ndim, chunk.values())) else [0])
             chunk = Recording.from_arrays(chunk, ordered=False)
         main = chunk.main
-        if not all(len(own) == len(main) and np.all(own.times == main.times) for own in chunk.streams):
-            raise InputError("the channels of a live chunk must share one clock: give each the same times")
-        table = pd.DataFrame({name: chunk[name] for name in chunk.channels})
-        if main.times is not None:
-            dated = chunk.clock.origin is not None
-            return (
-                table.assign(time=chunk.clock.stamps(main.times)) if dated else table.assign(**{"time (s)": main.times})
+        apart = not all(len(own) == len(main) and np.all(own.times == main.times) for own in chunk.streams)
+        if apart and (len(chunk.streams) - 1 > len(self.schema.slow) or main.times is None):
+            raise InputError(
+                "give each channel of a live chunk its times; only those that trained as slower may differ"
             )
+        names = {
+            name: f"{name} ({unit})"
+            for name, unit in chunk.stated_units.items()
+            if name_key(f"{name} ({unit})") == name_key(name)
+        }
+        parts = [pd.DataFrame(own.values.T, own.times, own.names, copy=False) for own in chunk.streams]
+        table = (pd.concat(parts).sort_index(kind="stable") if apart else pd.concat(parts, axis=1)).rename(
+            columns=names
+        )
+        if main.times is not None:
+            seconds, table = table.index.to_numpy(), table.reset_index(drop=True)
+            dated = chunk.clock.origin is not None
+            return table.assign(time=chunk.clock.stamps(seconds)) if dated else table.assign(**{"time (s)": seconds})
         if main.rate and (rate := self.options.rate or self.schema.rate) and not same_rate(main.rate, rate):
             raise InputError(f"the chunk is at {describe_rate(main.rate)}; open the stream with rate={main.rate:g}")
         return table if chunk.named else table.set_axis(range(table.shape[1]), axis=1)
@@ -153,6 +189,9 @@ class Feed:
             self.tally.add("malformed", int(unread.sum()))
             values, seconds = values[:, ~unread], None if seconds is None else seconds[~unread]
         values = self._finite(values)
+        if self._holder is not None and seconds is not None:
+            ticks = ~self._holder.note(values[None], seconds)
+            values, seconds = values[:, ticks], seconds[ticks]
         return self._resampled(values[None], None) if seconds is None else self._in_order(seconds, values)
 
     def _finite(self, values: np.ndarray) -> np.ndarray:
@@ -175,19 +214,28 @@ class Feed:
         return self._resampled(values[None, :, before is not None :], seconds[before is not None :])
 
     def _resampled(self, values: np.ndarray, seconds: np.ndarray | None) -> Samples:
+        if self._holder is not None and seconds is None:
+            own = self._resampler.rate if self._resampler else self.rate or 1
+            self._holder.note(values, (self.accepted + np.arange(values.shape[-1])) / own)
         self.accepted += values.shape[-1]
         if self._resampler is None or not values.shape[-1]:
             return values, seconds
         return self._resampler.push(values, seconds)
 
+    def _stages(self) -> list[tuple[str, Reorderer | Resampler | Holder | None]]:
+        return [("order", self._order), ("resampler", self._resampler), ("holder", self._holder)]
+
     def state(self) -> State:
-        state = {"accepted": np.array(self.accepted), "tally": np.array([self.tally[kind] for kind in _TROUBLES])}
+        state = {
+            "accepted": np.array([self.accepted, self._made]),
+            "tally": np.array([self.tally[kind] for kind in _TROUBLES]),
+        }
         if self._first is not None:  # the layout is not stored, but learned again from these rows
             first = self._first.astype(
                 dict.fromkeys([name for name, kind in self._first.dtypes.items() if kind.kind == "O"], "str")
             )
             state |= {"first": as_array(first.to_parquet()), "settled": np.array(self._layout is not None)}
-        for name, stage in (("order", self._order), ("resampler", self._resampler)):
+        for name, stage in self._stages():
             state |= {} if stage is None else nested(name, stage.state())
         return state
 
@@ -198,8 +246,8 @@ class Feed:
             self.clock, self.rate = layout.clock, self.schema.rate or layout.rate
             if state["settled"]:
                 self._adopt(layout)
-        self.accepted = int(state["accepted"])
+        self.accepted, self._made = state["accepted"].tolist()
         self.tally.update(dict(zip(_TROUBLES, state["tally"].tolist(), strict=True)))
-        for name, stage in (("order", self._order), ("resampler", self._resampler)):
+        for name, stage in self._stages():
             if stage is not None:
                 stage.restore(part(name, state))

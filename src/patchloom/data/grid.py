@@ -53,6 +53,7 @@ class Signal:
     rate: float | None
     times: np.ndarray | None  # seconds; None for column / rate
     recording: Recording
+    events: np.ndarray | None = None  # where the columns are bins: each event's place among them, source and features
 
     def __len__(self) -> int:
         return self.values.shape[1]
@@ -65,6 +66,8 @@ class Signal:
             first, last = (np.round(seconds * rate).astype(np.int64) for seconds in bounds)
         else:
             first, last = (np.searchsorted(self.times, seconds - 0.5 / rate) for seconds in bounds)
+        if self.events is not None:  # other variables may begin before the main one, or end after it
+            first, last = np.where(start > 0, first, 0), np.where(end < len(main), last, len(self))
         return np.minimum(first, len(self) - 1), np.minimum(last, len(self))
 
     @property

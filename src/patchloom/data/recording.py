@@ -122,7 +122,7 @@ class Recording:
             names, values = (
                 tuple(map(str, features.keys())),
                 as_samples([features[key] for key in features.keys()], "features"),
-            )  # noqa: SIM118
+            )
         else:
             values = as_samples(np.ones(len(seconds)) if features is None else np.transpose(features), "features")
             values = values.T if len(values) == len(seconds) != values.shape[1] else values

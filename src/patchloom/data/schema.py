@@ -1,16 +1,18 @@
 """What a model expects of its input, and bringing new data to that."""
 
-import re
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from patchloom.data.events import Coding
 from patchloom.data.grid import Signal, on_grid, same_rate
+from patchloom.data.holding import Cadence, cadences, held, readings
 from patchloom.data.lengths import describe_rate
 from patchloom.data.recording import Recording
-from patchloom.data.units import conversion, split_unit
+from patchloom.data.units import conversion, name_key
 from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 
@@ -25,26 +27,58 @@ class Schema:
     mean: list[float] = field(default_factory=list)
     spread: list[float] = field(default_factory=list)
     causal: bool = False  # resampling may not read ahead
+    units: list[str | None] = field(default_factory=list)
+    slow: list[Any] = field(default_factory=list)  # a `Cadence` for each channel that keeps its own rate
+    coding: dict[str, Any] | None = None  # for events: a `Coding`, whose bins are the channels
 
     @classmethod
-    def of(cls, recordings: Sequence[Recording]) -> "Schema":
-        """The first recording's channels, at the lowest rate: above it, bandwidth alone would tell files apart."""
+    def of(cls, recordings: Sequence[Recording], native: bool = False) -> "Schema":
+        """The first recording's channels, at the lowest rate: above it, bandwidth alone would tell files apart.
+
+        With `native`, slower channels keep their own rates.
+        """
         first = recordings[0]
+        if first.main.events:
+            raise InputError(
+                f"{first.source} holds events, which only a classifier or a regressor takes, as bins or events"
+            )
         rates = [recording.rate for recording in recordings if recording.rate]
         if rates and (
             unknown := [recording.source for recording in recordings if not recording.rate and len(recording) > 1]
         ):
             raise InputError(f"{listed(unknown, 3)} has no sampling rate, though other recordings do; give rate")
         if rates and (extra := {name for other in recordings for name in other.channels} - set(first.channels)):
-            known = {_key(name) for name in first.channels}
-            if ignored := sorted(name for name in extra if _key(name) not in known):
+            known = {name_key(name) for name in first.channels}
+            if ignored := sorted(name for name in extra if name_key(name) not in known):
                 note(f"{listed(ignored)} is not in {first.source}, and is left out everywhere")
         rate = float(np.median([rate for rate in rates if same_rate(rate, min(rates))])) if rates else None
-        return cls(first.channels, first.named, rate, dict(first.read_options))
+        slow = cadences(recordings, first.channels, rate) if native else []
+        return cls(
+            first.channels, first.named, rate, dict(first.read_options), units=list(first.units.values()), slow=slow
+        )
+
+    @classmethod
+    def of_events(cls, recordings: Sequence[Recording], rate: float, least_bins: int) -> "Schema":
+        coding = Coding.learn(recordings, least_bins)
+        return cls(coding.channels, True, rate, dict(recordings[0].read_options), coding=asdict(coding))
+
+    @property
+    def cadences(self) -> list[Cadence]:
+        return [Cadence(*each) for each in self.slow]
+
+    def thinning(self, patch: int, stride: int) -> list[int]:
+        """For each channel, the longest step that loses no reading, divides both lengths and leaves two samples."""
+        steps, common = [1] * len(self.channels), math.gcd(patch, stride)
+        for channel, period, _ in self.cadences:
+            longest = max(1, min(int(period * (self.rate or 1) + 0.01), patch // 2))
+            steps[channel] = next(step for step in range(longest, 0, -1) if common % step == 0)
+        return steps
 
     def measured(self, samples: np.ndarray) -> "Schema":
         """With the statistics of (time, channels) training samples."""
         mean, spread = _moments(samples)
+        if self.coding:  # scores and roots of counts are on one scale already, and a rare one must stay small
+            spread = np.fmax(spread, 1)
         if empty := [name for name, level in zip(self.channels, mean, strict=True) if np.isnan(level)]:
             note(f"{listed(empty)} holds no values in the training data")
         return replace(self, mean=np.nan_to_num(mean).tolist(), spread=np.nan_to_num(spread).tolist())
@@ -57,21 +91,32 @@ class Schema:
 
     def conform(self, recording: Recording, longest_gap: int) -> Signal:
         """A recording's channels in the model's order, units and rate."""
+        if self.coding and self.rate:
+            return Coding(**self.coding).signal(recording, self.rate)
         recording = recording.with_rate(self.rate)
         names = self.match(recording)
-        if names != recording.channels:
-            recording = _select(recording, set(names))
+        fast = recording
+        if self.slow or names != recording.channels:
+            fast = _select(recording, set(names) - {names[channel] for channel, _, _ in self.slow})
         if self.rate is None and recording.rate and self.mean:
             note(f"the model was fitted with no sampling rate, so it cannot check {describe_rate(recording.rate)}")
-        signal = on_grid(recording, self.rate or recording.rate, longest_gap, self.causal)
+        signal = on_grid(fast, self.rate or recording.rate, longest_gap, self.causal)
         values = signal.values
-        if names != recording.channels:
-            row = {name: index for index, name in enumerate(recording.channels)}
-            values = values[[row[name] for name in names]]
-        if names != self.channels:
+        if names != fast.channels:
+            rows = dict(zip(fast.channels, values, strict=True))
+            for channel, _, expiry in self.slow:
+                ticks = np.arange(len(signal)) / (signal.rate or 1) if signal.times is None else signal.times
+                stream = next(stream for stream in recording.streams if names[channel] in stream.names)
+                rows[names[channel]] = held(*readings(stream, names[channel]), ticks, expiry, signal.rate)
+            values = np.stack([rows[name] for name in names])
+        if names != self.channels or recording.stated_units:
             scale, offset = self.conversions(recording)
-            values = values * scale[:, None] + offset[:, None]
-        return signal if values is signal.values else replace(signal, values=values)
+            values = values * scale[:, None] + offset[:, None] if (scale != 1).any() or offset.any() else values
+        return (
+            replace(signal, values=values, recording=recording)
+            if values is not signal.values or fast is not recording
+            else signal
+        )
 
     def match(self, recording: Recording) -> list[str]:
         """The recording's name for each of the model's channels."""
@@ -83,8 +128,8 @@ class Schema:
             return found
         exact, alike = set(found), dict[str, list[str]]()
         for name in set(found) - set(self.channels):
-            alike.setdefault(_key(name), []).append(name)
-        matches = [[name] if name in exact else alike.pop(_key(name), []) for name in self.channels]
+            alike.setdefault(name_key(name), []).append(name)
+        matches = [[name] if name in exact else alike.pop(name_key(name), []) for name in self.channels]
         if absent := [name for name, match in zip(self.channels, matches, strict=True) if len(match) != 1]:
             raise InputError(f"{recording.source} has no channel {listed(absent)}; it has {listed(found)}")
         return [match[0] for match in matches]
@@ -98,18 +143,23 @@ class Schema:
 
     def conversions(self, recording: Recording) -> tuple[np.ndarray, np.ndarray]:
         """For each channel, the scale and offset from the recording's unit to the model's."""
-        factors = []
-        for name, expected in zip(self.match(recording), self.channels, strict=True):
-            given, wanted = split_unit(name)[1], split_unit(expected)[1]
+        factors, units = [], recording.units
+        for name, expected, wanted in zip(self.match(recording), self.channels, self.units, strict=True):
+            given = units[name]
             factor = conversion(given, wanted) if given and wanted else (1.0, 0.0)
             if factor is None:
-                raise InputError(f"{recording.source} has {name}, but the model takes {expected}; convert or rename it")
+                raise InputError(
+                    f"{recording.source} has {name} in {given}, but the model takes {expected} in {wanted}; "
+                    f"convert or rename it"
+                )
             factors.append(factor)
         scale, offset = np.array(factors, np.float64).T
         return scale, offset
 
     def check_scale(self, samples: np.ndarray) -> None:
         """Name channels of (time, channels) samples that are empty, or grossly unlike the training data."""
+        if self.coding:
+            return
         if np.isnan(samples[0]).any() and (empty := np.isnan(samples).all(0)).any():
             note(f"{listed(np.array(self.channels)[empty])} holds no values, and is masked")
         mean, spread = _moments(samples[:: 1 + len(samples) // 20_000])
@@ -119,10 +169,6 @@ class Schema:
                 f"{self.channels[index]} is about {mean[index]:.3g} ± {spread[index]:.3g}, but was "
                 f"{self.mean[index]:.3g} ± {self.spread[index]:.3g} in training: check its unit and axis"
             )
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", split_unit(name)[0]).casefold()
 
 
 def _select(recording: Recording, names: set[str]) -> Recording:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 
 _BRACKETED = re.compile(r"(.*?\S)\s*[(\[]([^()\[\]]+)[)\]]")
 
@@ -47,10 +48,17 @@ def _plain(unit: str) -> str:
     return _WORDS.get(unit.casefold().removesuffix("s"), unit.translate(_SPELLINGS))
 
 
+@lru_cache(4096)
 def split_unit(header: str) -> tuple[str, str | None]:
     """ "acc x (g)" -> ("acc x", "g")."""
     match = _BRACKETED.fullmatch(header.strip())
     return (match[1], match[2].strip()) if match else (header.strip(), None)
+
+
+@lru_cache(4096)
+def name_key(name: str) -> str:
+    """The same for a channel's name in any letter case, spacing or unit."""
+    return re.sub(r"[\s_]+", " ", split_unit(name)[0]).casefold()
 
 
 def is_known(unit: str) -> bool:

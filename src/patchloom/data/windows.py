@@ -18,6 +18,7 @@ class Windows:
     low: np.ndarray  # the samples that it may see or be moved within, `high` excluded; others are masked
     high: np.ndarray
     case: np.ndarray  # the segment that it was cut from
+    events: np.ndarray | None = None  # as in a `Signal`, placed among `samples`
 
     @classmethod
     def of_cases(cls, cases: np.ndarray) -> "Windows":
@@ -51,6 +52,29 @@ class Windows:
         if (start < low).any() or (start + self.length > high).any():
             batch[(rows < low) | (rows >= high)] = np.nan
         return batch.transpose(0, 2, 1)
+
+    def event_counts(self) -> np.ndarray:
+        return np.diff(self._event_bounds(slice(None)), axis=0)[0]
+
+    def _event_bounds(self, index: np.ndarray | slice) -> np.ndarray:
+        assert self.events is not None
+        edges = np.clip([self.start[index], self.start[index] + self.length], self.low[index], self.high[index])
+        return np.searchsorted(self.events[:, 0], edges)
+
+    def take_events(
+        self, index: np.ndarray | slice, most: int, random: np.random.Generator | None = None
+    ) -> np.ndarray:
+        """What an `EventTokenizer` takes. Of more than `most` events, one stands for each of `most` equal runs."""
+        assert self.events is not None
+        first, last = self._event_bounds(index)[..., None]
+        count = last - first
+        run, slots = np.maximum(count / most, 1), np.arange(max(1, min(most, count.max())))
+        within = 0.5 if random is None else random.random((len(count), len(slots)))
+        events = self.events[(first + ((slots + within) * run).astype(np.int64)).clip(max=len(self.events) - 1)]
+        events[..., 0] = (events[..., 0] - self.start[index, None]) / self.length
+        events = np.insert(events, 2, np.log(run), -1)
+        events[slots >= count] = np.nan
+        return events
 
     def covered(self) -> np.ndarray:
         """The samples that some window holds, each once."""
@@ -88,6 +112,10 @@ class Corpus:
         kind = np.result_type(*{signal.values.dtype for signal in signals})
         self.samples = np.empty((self.offsets[-1], len(signals[0].values)), kind)
         np.concatenate([signal.values.T for signal in signals], out=self.samples)
+        self.events = None
+        if tables := [signal.events for signal in signals if signal.events is not None]:
+            self.events = np.asfortranarray(np.concatenate(tables))  # so that its places can be searched in place
+            self.events[:, 0] += self.offsets[:-1].repeat(list(map(len, tables)))
 
     def spans(self, segments: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         """Where segments, given in rows of their recordings, lie in `samples`."""
@@ -118,7 +146,9 @@ class Corpus:
         case = np.repeat(np.arange(len(counts)), counts)
         rank = np.arange(len(case)) - (counts.cumsum() - counts)[case]
         starts = np.minimum(start[case] + rank * hop, end[case] - length)
-        return Windows(self.samples, length, starts, np.maximum(start, first)[case], np.minimum(end, last)[case], case)
+        return Windows(
+            self.samples, length, starts, np.maximum(start, first)[case], np.minimum(end, last)[case], case, self.events
+        )
 
     def forecasts(self, begin: np.ndarray, end: np.ndarray, context: int, horizon: int, hop: int) -> Windows:
         """Windows of context and target, for the targets between `begin` and `end` of each signal."""

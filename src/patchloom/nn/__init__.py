@@ -3,12 +3,15 @@
 from patchloom.nn.attention import Attention
 from patchloom.nn.cache import Cache
 from patchloom.nn.encoder import Block, Encoder
+from patchloom.nn.event_model import EventTransformer
 from patchloom.nn.next_patch import NextPatchTransformer
 from patchloom.nn.norms import RevIN, RunningNorm
 from patchloom.nn.patchtst import PatchTST
 from patchloom.nn.positions import SensorPositions, TimePositions
+from patchloom.nn.tokenizers.events import BinTokenizer, EventTokenizer
 from patchloom.nn.tokenizers.features import FeatureTokenizer
 from patchloom.nn.tokenizers.image import ImageTokenizer
+from patchloom.nn.tokenizers.rates import MultiRateTokenizer
 from patchloom.nn.tokenizers.signal import ConvTokenizer, LinearTokenizer
 from patchloom.nn.tokens import Tokens
 from patchloom.nn.vit import ViT
@@ -17,14 +20,18 @@ from patchloom.store.configs import EncoderConfig, ViTConfig
 
 __all__ = [
     "Attention",
+    "BinTokenizer",
     "Block",
     "Cache",
     "ConvTokenizer",
     "Encoder",
     "EncoderConfig",
+    "EventTokenizer",
+    "EventTransformer",
     "FeatureTokenizer",
     "ImageTokenizer",
     "LinearTokenizer",
+    "MultiRateTokenizer",
     "NextPatchTransformer",
     "PatchTST",
     "RevIN",

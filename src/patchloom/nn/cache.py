@@ -1,5 +1,7 @@
 """What a causal model remembers between calls."""
 
+from copy import copy
+
 import torch
 from torch import Tensor
 
@@ -15,8 +17,15 @@ class Cache:
     """
 
     def __init__(self, steps: int = 0, remembered: dict[str, Tensor] | None = None) -> None:
+        self._prefix = ""
         self.steps = steps  # the tokens so far
         self._rings = {name: (rows, 0, rows.shape[-2]) for name, rows in (remembered or {}).items()}
+
+    def part(self, name: str) -> "Cache":
+        """The same memory, for one of several modules that use the same names. It is good for one call."""
+        part = copy(self)
+        part._prefix = f"{self._prefix}{name}."
+        return part
 
     def __contains__(self, name: str) -> bool:
         return name in self._rings
@@ -34,6 +43,7 @@ class Cache:
 
     def extend(self, name: str, new: Tensor, keep: int, fill: float | None = None) -> Tensor:
         """The last `keep` rows (on axis -2) that came before `new`, then `new`. `fill` stands for rows never seen."""
+        name = self._prefix + name
         if name not in self._rings:
             blank = new.new_full((*new.shape[:-2], 0 if fill is None else keep, new.shape[-1]), fill or 0)
             self._rings[name] = blank, 0, blank.shape[-2]

@@ -1,5 +1,7 @@
 """The network of the classifier and the regressor."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -8,8 +10,10 @@ from patchloom.nn.cache import Cache, with_past
 from patchloom.nn.encoder import Encoder
 from patchloom.nn.positions import SensorPositions, TimePositions
 from patchloom.nn.tokenizers.features import FeatureTokenizer
+from patchloom.nn.tokenizers.rates import MultiRateTokenizer
 from patchloom.nn.tokenizers.signal import TOKENIZERS
 from patchloom.nn.tokens import Tokens
+from patchloom.patches import patch_grid
 from patchloom.store.configs import EncoderConfig
 
 
@@ -18,6 +22,7 @@ class WindowTransformer(nn.Module):
 
     With `mix_channels` a token reads all channels of its patch; without, they meet only in the head.
     With a `band` of tokens the model is causal: it takes any length, and answers for the window at its end.
+    With `thinning`, as for a `MultiRateTokenizer`, each rate has tokens of its own, which share their places in time.
 
     >>> WindowTransformer(channels=6, window=128, outputs=4, patch=16)(torch.randn(2, 6, 128)).shape
     torch.Size([2, 4])
@@ -37,29 +42,39 @@ class WindowTransformer(nn.Module):
         tokenizer: str = "conv",
         mix_channels: bool = True,
         band: int | None = None,
+        thinning: Sequence[int] = (),
     ) -> None:
         super().__init__()
         check_choice("tokenizer", tokenizer, TOKENIZERS)
         self.causal = band is not None
         config = EncoderConfig(width, depth, heads, hidden=2 * width, rotary=self.causal, band=band)
-        self.tokenizer = FeatureTokenizer(tokenizer, patch, width, stride, channels if mix_channels else None, band)
-        self.count = self.tokenizer.shape.count(window)
+        self.tokenizer: nn.Module
+        if len(set(thinning)) > 1:
+            self.tokenizer, spans = (
+                MultiRateTokenizer(tokenizer, thinning, patch, width, stride, band),
+                len(set(thinning)),
+            )
+        else:
+            spans = 1 if mix_channels else channels
+            self.tokenizer = FeatureTokenizer(tokenizer, patch, width, stride, channels if mix_channels else None, band)
+        self.stride, self.mix = stride or patch, mix_channels and spans > 1 and not self.causal
+        self.count = patch_grid(window, patch, self.stride, "left")[0]
         check_limit("tokens in one attention span", self.count, MAX_TOKENS, "use a longer patch or a shorter window")
         self.time_positions = nn.Identity() if self.causal else TimePositions(self.count, width)
         for table in self.time_positions.parameters():
             nn.init.uniform_(table, -0.85, 0.85)  # order must stand out from the start of a short fit
-        self.sensor_positions = nn.Identity() if mix_channels else SensorPositions(channels, width)
+        self.sensor_positions = nn.Identity() if mix_channels and spans == 1 else SensorPositions(spans, width)
         self.encoder = Encoder(config)
-        self.head = nn.Linear(width if mix_channels else channels * width, outputs)
+        self.head = nn.Linear(spans * width, outputs)
 
     def _encode(self, x: Tensor, cache: Cache | None = None) -> Tokens:
         tokens = self.sensor_positions(self.time_positions(self.tokenizer(x, cache)))
-        return self.encoder.over_channels(tokens, False, cache)
+        return self.encoder.over_channels(tokens, self.mix, cache)
 
     def embed(self, x: Tensor) -> Tensor:
         if not self.causal:
             return self._encode(x).mean().flatten(1)
-        values, _, _, mask = self._encode(x[..., x.shape[-1] % self.tokenizer.shape.stride :])
+        values, _, _, mask = self._encode(x[..., x.shape[-1] % self.stride :])
         last = slice(-self.count, None)
         return Tokens(values[..., last, :], mask=None if mask is None else mask[..., last]).mean().flatten(1)
 

@@ -26,17 +26,17 @@ def runs(flags: np.ndarray, bridge: int = 0) -> tuple[np.ndarray, np.ndarray]:
 
 
 def events(steps: pd.DataFrame, channels: Sequence[str], threshold: float) -> pd.DataFrame:
-    """From a row for each step, with a score for each channel, to a row for each event."""
-    alarm = steps["alarm"].to_numpy(bool, na_value=False)
-    first, last = runs(alarm, _CALM_STEPS)
-    loud = steps[alarm].groupby(np.searchsorted(first, np.flatnonzero(alarm), "right") - 1)
+    """From the steps that alarm, indexed by their numbers and with a score for each channel, to a row for each event."""
+    begins = np.diff(steps.index, prepend=-2 * _CALM_STEPS) > _CALM_STEPS
+    first, last = np.flatnonzero(begins), np.flatnonzero(np.roll(begins, -1))
+    loud = steps.groupby(begins.cumsum())
     peaks = loud[["score", "level", "shape"]].max()
     # Every channel scores a little all the time, so only what stands well above that is shared out.
-    excess = (steps.loc[alarm, [f"score_{name}" for name in channels]] - threshold / 2).clip(lower=0)
+    excess = (steps[[f"score_{name}" for name in channels]] - threshold / 2).clip(lower=0)
     totals = excess.groupby(loud.ngroup()).sum().to_numpy()
     table = {
         "start": steps["start"].array[first],
-        "end": steps["end"].array[last - 1],
+        "end": steps["end"].array[last],
         "score": peaks["score"].to_numpy(),
         "kind": np.where(peaks["level"] >= peaks["shape"], "level", "shape"),
         "channel": np.array(channels)[totals.argmax(1)],

@@ -4,12 +4,14 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.base import BaseEstimator
 from torch import Tensor, nn
@@ -18,8 +20,11 @@ from patchloom.data.dataset import Dataset
 from patchloom.data.feed import Feed
 from patchloom.data.lengths import Length, describe_length, to_samples
 from patchloom.data.readers.datasets import as_dataset, read_cases
+from patchloom.data.readers.long import long_columns
 from patchloom.data.readers.options import ReadOptions
 from patchloom.data.readers.paths import are_paths
+from patchloom.data.readers.pieces import read_pieces
+from patchloom.data.readers.recordings import piece_as_recording
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus, Windows
@@ -48,6 +53,7 @@ TorchFunction = tuple[nn.Module, Callable[[Tensor], tuple[Tensor, ...]], list[st
 class SensorModel(Fitted, BaseEstimator):
     _learned_attribute = "network_"
     kind: ClassVar[str]
+    _tokenizers: ClassVar[tuple[str, ...]] = ("auto", "linear", "conv")
     _state: ClassVar[tuple[str, ...]]  # the fitted attributes that are saved as JSON
 
     patch: Length
@@ -138,6 +144,23 @@ class SensorModel(Fitted, BaseEstimator):
         self.check_fitted()
         return self._live(self._stepping(), count, state, **options)
 
+    def rows_in_pieces(self, path: Path, steps: Steps | None = None, **options: Any) -> Iterator[pd.DataFrame]:
+        """The rows of `annotate` for a file of any size, which is fed to a stream a piece at a time."""
+        self.check_fitted()
+        live, reading = None, ReadOptions(**self.reading() | options)
+        for piece in read_pieces(path, reading):
+            if not isinstance(piece, Recording) and long_columns(piece, reading, str(path)):
+                piece = piece_as_recording(piece, reading, path)
+            if live is None:  # a recording's channels are chosen already
+                chosen = (
+                    {"rate": piece.rate, "channels": None, "exclude": None, "time": None}
+                    if isinstance(piece, Recording)
+                    else {}
+                )
+                live = self._live(steps or self._stepping(), None, None, not chosen, **options | chosen)
+            yield live.push(piece)
+        yield from [] if live is None else [live.flush()]
+
     def _live(self, steps: Steps, count: int | None, state: Any, from_text: bool = False, **options: Any) -> LiveStream:
         if count is not None and (not isinstance(count, int | np.integer) or count < 1):
             raise InputError(f"count must be a whole number of streams, not {count!r}")
@@ -178,7 +201,8 @@ class SensorModel(Fitted, BaseEstimator):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
         check_choice("size", self.size, ("auto", *SIZES))
-        check_choice("tokenizer", self.tokenizer, ("auto", "linear", "conv"))
+        check_choice("tokenizer", self.tokenizer, self._tokenizers)
+        check_choice("align", getattr(self, "align", "native"), ("native", "resample"))
         resolve_device(self.device)
         run = Run(None if limit is None else time.monotonic() + limit, self.progress)
         random = np.random.default_rng(seed_of(self.random_state))
@@ -262,3 +286,9 @@ class SensorModel(Fitted, BaseEstimator):
 def fingerprint(values: np.ndarray, length: int) -> str:
     """Recognises a (channels, time) signal by its first samples, to tell when training data is scored."""
     return f"{zlib.crc32(np.ascontiguousarray(values[:, :length], np.float32).data):08x}"
+
+
+def joined_rows(tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    """The rows of a stream as one table."""
+    parts = list(tables)
+    return pd.concat([rows for rows in parts if len(rows)] or parts[-1:], ignore_index=True)

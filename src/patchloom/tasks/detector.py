@@ -1,7 +1,8 @@
 """Alarms for whatever is unlike normal running."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from patchloom.data.grid import Signal
 from patchloom.data.lengths import Length, describe_length
 from patchloom.data.normal import mask_glitches, short_term_spread
 from patchloom.data.readers.options import ReadOptions
+from patchloom.data.readers.pieces import is_large
 from patchloom.data.readers.recordings import as_recording, as_recordings
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
@@ -23,9 +25,9 @@ from patchloom.feedback import few_notes, note
 from patchloom.nn.next_patch import NextPatchTransformer
 from patchloom.runtime.profile import Profile, spread_of_steps
 from patchloom.runtime.steps import Columns, Memory, Stepper, Steps
-from patchloom.runtime.traits import SHAPE, WARM_UP, Traits, traits_of
+from patchloom.runtime.traits import AMPLITUDE, SHAPE, WARM_UP, Traits, traits_of
 from patchloom.tasks.alarms import events, normal_starts
-from patchloom.tasks.base import SensorModel, fingerprint
+from patchloom.tasks.base import SensorModel, fingerprint, joined_rows
 from patchloom.training.devices import few_threads, resolve_device
 from patchloom.training.next_patch import automatic_steps, train_next_patch
 from patchloom.training.thresholds import Tolerance
@@ -65,6 +67,7 @@ class AnomalyDetector(SensorModel):
         stride: Length = "auto",
         tokenizer: str = "auto",
         mix_channels: bool = False,
+        align: str = "native",
         size: str = "auto",
         steps: int | str = "auto",
         rate: float | None = None,
@@ -80,6 +83,7 @@ class AnomalyDetector(SensorModel):
         self.stride = stride
         self.tokenizer = tokenizer
         self.mix_channels = mix_channels
+        self.align = align
         self.size = size
         self.steps = steps
         self.rate = rate
@@ -115,7 +119,7 @@ class AnomalyDetector(SensorModel):
             raise InputError("an AnomalyDetector learns from normal running alone; pass no y")
         with self._fitting() as (run, random):
             recordings = _normal_recordings(X, ReadOptions(rate=self.rate))
-            self.schema_ = replace(Schema.of(recordings), causal=True)
+            self.schema_ = replace(Schema.of(recordings, self.align == "native"), causal=True)
             lengths = [len(each) * (self.rate_ / each.rate if self.rate_ and each.rate else 1) for each in recordings]
             self._choose_layers(round(sum(lengths)), round(max(lengths)), self.rpm or getattr(X, "rpm", None))
             tolerance = self._tolerance()
@@ -198,6 +202,9 @@ class AnomalyDetector(SensorModel):
                 held_out.append(usable & (np.arange(len(usable)) >= cut))
         if sum(map(np.count_nonzero, held_out)) < WARM_UP:
             raise InputError("the end of the normal data, which sets the threshold, is nearly empty; cut that part off")
+        coarse = [row for row, period, _ in self.schema_.slow if period * (self.rate_ or 1) > self.patch_ / 2]
+        for own in recordings:  # a patch with one or two readings has neither a shape nor an amplitude
+            own[:, :, coarse, :, AMPLITUDE:] = 0
         seen_spread = spread_of_steps(recordings)
         for errors in trained:
             errors.fill(0)
@@ -208,7 +215,9 @@ class AnomalyDetector(SensorModel):
         ]
         self.threshold_, self.supported_ = tolerance.threshold(np.concatenate(scores), (1 / profile.span).sum())
         self.profile_ = profile.to_dict()
-        if (blind := ~np.any([own[1, 0, :, :, SHAPE].any(1) for own in recordings], 0)).any():
+        blind = ~np.any([own[1, 0, :, :, SHAPE].any(1) for own in recordings], 0)
+        blind[coarse] = False
+        if blind.any():
             note(f"{listed(np.array(self.channels_)[blind])} has too few whole patches for its shape to be watched")
 
     def _most_steps(self) -> int:
@@ -258,13 +267,28 @@ class AnomalyDetector(SensorModel):
 
         `score` is the larger of `level` and `shape`. `present` is the share of the step's samples that hold data.
         """
+        if is_large(recording):
+            return joined_rows(self.rows_in_pieces(Path(recording)))
         signal = self._signal(recording)
         return Stepper(self._stepping()).whole(signal)
 
-    def alarms(self, recording: Any) -> pd.DataFrame:
-        """A row for each event: `start`, `end`, peak `score`, its `kind`, and each channel's share of it."""
-        signal = self._signal(recording)
-        return events(Stepper(self._stepping(by_channel=True)).whole(signal), self.channels_, self.threshold_)
+    def alarms(self, recording: Any, **options: Any) -> pd.DataFrame:
+        """A row for each event: `start`, `end`, peak `score`, its `kind`, and each channel's share of it.
+
+        Options are those of `read`.
+        """
+        self.check_fitted()
+        steps, loud, count = self._stepping(by_channel=True), [], 0
+        if is_large(recording):
+            tables: Iterable[pd.DataFrame] = self.rows_in_pieces(Path(recording), steps, **options)
+        else:
+            tables = [
+                Stepper(steps).whole(self._signal(as_recording(recording, ReadOptions(**self.reading() | options))))
+            ]
+        for rows in tables:
+            loud.append(rows.set_axis(rows.index + count)[rows["alarm"].to_numpy(bool, na_value=False)])
+            count += len(rows)
+        return events(pd.concat([rows for rows in loud if len(rows)] or loud[-1:]), self.channels_, self.threshold_)
 
     def anomaly_score(self, X: Any) -> Any:
         """For each sample, in time order, the score of the step that holds it; NaN where that step has no data.

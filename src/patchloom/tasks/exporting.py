@@ -120,9 +120,12 @@ def _photos(model: Any) -> _Export:
 
 def _sensors(model: Any) -> _Export:
     network, function, outputs, length = model.as_function()
+    if model.schema_.slow:
+        note("the file takes every channel at the fastest rate: repeat each slower reading until the next")
     mean, scale = np.array(model.schema_.mean)[:, None], model.schema_.scale[:, None]
-    examples = (mean + scale * np.random.default_rng(0).standard_normal((3, len(mean), length))).astype(np.float32)
+    kind = np.float64 if (np.abs(mean) > 1e3 * scale).any() else np.float32  # which would lose ripples on a high level
+    examples = (mean + scale * np.random.default_rng(0).standard_normal((3, len(mean), length))).astype(kind)
     examples[1, 0, length // 2 : length // 2 + length // 4] = np.nan
     about = {"channels": model.channels_, "rate": model.rate_, "classes": getattr(model, "class_list_", None)}
-    module = _Function(network, lambda x: tuple(output.float() for output in function(x.double())))
+    module = _Function(network, lambda x: tuple(output.to(x.dtype) for output in function(x.double())))
     return _Export(module, "samples", outputs, examples, about)

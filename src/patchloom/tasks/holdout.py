@@ -71,7 +71,8 @@ class Fitter:
         data.check_labelled()
         if protocol.test is not None:
             protocol.test.check_labelled()
-            _check_channels(data.recordings, protocol.test.recordings)
+            if not self.template.takes_events(data):
+                _check_channels(data.recordings, protocol.test.recordings)
             model = self._fit(data, 1)
             return replace(score_windows(model, *answers_and_notes(model, protocol.test)), split="the test data given")
 
@@ -79,6 +80,8 @@ class Fitter:
         splits = self._splits(data, window, rate)
         # The gap was sized for this window. Whole cases need no gap, and keep their own automatic one.
         fixed = {} if self.template.window != "auto" or window >= max(map(len, data.recordings)) else {"window": window}
+        if self.template.takes_events(data):  # their lengths are durations
+            fixed = {"window": f"{window / rate!r}s"} if self.template.window == "auto" else {}
         tables, notes = [], _lone_classes(data) if self.template.kind == "classifier" else []
         for done, split in enumerate(splits):
             model = self._fit(data.with_segments(split.train), len(splits) - done + protocol.refits, **fixed)

@@ -68,7 +68,7 @@ class Regressor(RegressorMixin, WindowModel):
         low, high = np.maximum(windows.start, windows.low), np.minimum(windows.start + self.window_, windows.high)
         total, count = sums[:, high] - sums[:, low]
         # Each window is tied to its place, since moving it would change its target.
-        fixed = Windows(windows.samples, self.window_, windows.start, low, high, first[windows.case])
+        fixed = Windows(windows.samples, self.window_, windows.start, low, high, first[windows.case], windows.events)
         return fixed, values[0] + total / count.clip(min=1)
 
     def _train(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,19 +13,22 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from patchloom.data.dataset import Dataset, label_key
+from patchloom.data.events import Coding, are_sparse, extent
 from patchloom.data.lengths import Length
 from patchloom.data.readers.datasets import as_dataset
 from patchloom.data.readers.options import ReadOptions
+from patchloom.data.readers.pieces import is_large
 from patchloom.data.readers.recordings import as_recording
 from patchloom.data.recording import as_floats
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus, Windows
-from patchloom.errors import InputError, check_memory
-from patchloom.feedback import note
+from patchloom.errors import MAX_TOKENS, InputError, check_limit, check_memory, check_positive
+from patchloom.feedback import few_notes, note
 from patchloom.nn.window_model import WindowTransformer
 from patchloom.runtime.steps import Columns, Memory, Stepper, Steps
 from patchloom.runtime.traits import moving_count
-from patchloom.tasks.base import SensorModel, TorchFunction, fingerprint
+from patchloom.tasks.base import SIZES, SensorModel, TorchFunction, fingerprint, joined_rows
+from patchloom.tasks.event_windows import EVENT_TOKENIZERS, bins_for, embed_events, event_network
 from patchloom.training.augment import Augmentation, draw
 from patchloom.training.devices import few_threads, resolve_device
 from patchloom.training.loop import Plan, Run
@@ -36,6 +40,8 @@ _LEARNING_RATE = 6e-3  # at a width of 64
 
 class WindowModel(SensorModel):
     _state: ClassVar[tuple[str, ...]] = ("hop_", "whole_cases_", "groups_", "label_options_")
+
+    _tokenizers = (*SensorModel._tokenizers, *EVENT_TOKENIZERS)
 
     hop_: int
     whole_cases_: bool  # each case is about one window, as in the UEA archive
@@ -50,6 +56,8 @@ class WindowModel(SensorModel):
         stride: Length = "auto",
         tokenizer: str = "auto",
         mix_channels: bool = True,
+        align: str = "native",
+        max_tokens: int = 512,
         causal: bool = False,
         history: Length = "auto",
         size: str = "auto",
@@ -67,6 +75,8 @@ class WindowModel(SensorModel):
         self.stride = stride
         self.tokenizer = tokenizer
         self.mix_channels = mix_channels
+        self.align = align
+        self.max_tokens = max_tokens
         self.causal = causal
         self.history = history
         self.size = size
@@ -97,7 +107,9 @@ class WindowModel(SensorModel):
         history = {"history": self.history_} if self.history_ else {}
         return f"{self._describe(window=self.window_, hop=self.hop_, **history)}: {self._tokens(self.window_)} tokens"
 
-    def _build(self) -> WindowTransformer:
+    def _build(self) -> Any:
+        if self.schema_.coding:
+            return event_network(Coding(**self.schema_.coding), self.architecture_)
         return WindowTransformer(**self.architecture_)
 
     def _train(
@@ -115,7 +127,12 @@ class WindowModel(SensorModel):
         gain, offset = self._rescaling()
         return self._outputs(embeddings).astype(np.float64) * gain + offset
 
+    def _check_regular(self, doing: str) -> None:
+        if self.schema_.coding:
+            raise InputError(f"a model on bins or events cannot {doing}; give predict each recording whole")
+
     def as_function(self) -> TorchFunction:
+        self._check_regular("be exported")
         network = deepcopy(self.network_).cpu()
         scaled, (gain, offsets) = self._scaling(network), self._rescaling()
         offset, labels = torch.from_numpy(offsets), self.kind == "classifier"
@@ -142,8 +159,18 @@ class WindowModel(SensorModel):
         windows = windows[windows.share_present() > 0]
         return windows, segments["label"].to_numpy()[windows.case]
 
+    def takes_events(self, data: Dataset) -> bool:
+        return self.tokenizer in EVENT_TOKENIZERS or (self.tokenizer == "auto" and are_sparse(data.recordings))
+
+    @property
+    def _token_budget(self) -> int | None:
+        """Set for a model with a token for each event."""
+        return self.architecture_.get("max_tokens")
+
     def resolve_window(self, data: Dataset) -> tuple[int, float | None]:
         """The window in samples, and the rate that they are counted at. Only the cases' lengths are looked at."""
+        if self.takes_events(data):
+            return bins_for(data, self.window, self.patch)
         rate = Schema.of(data.recordings).rate
         rows, lengths, scale = data.segments, *_sizes(data, rate)
         spans = ((rows["end"] - rows["start"]) * scale).to_numpy()
@@ -165,17 +192,8 @@ class WindowModel(SensorModel):
             data.check_labelled()
             if self.history != "auto" and not self.causal:
                 raise InputError("history is for a causal model: give causal too")
-            self.schema_ = replace(Schema.of(data.recordings), causal=bool(self.causal))
-            window, rate = self.resolve_window(data)
-            lengths, scale = _sizes(data, rate)
-            if window > 4 * (longest := round((lengths * scale).max())):
-                raise InputError(
-                    f"the window of {window:,} samples is far longer than the longest recording, {longest:,}"
-                )
-            check_memory("a batch of windows", 200.0 * window * len(self.channels_) * 8, "use a shorter window")
-            self.whole_cases_ = bool(longest <= window)
-            patch = max(min(8, max(2, window // 3)), -(-window // 32) * 4)  # about eight tokens
-            self.architecture_ = self._layers(("window", window), patch, "small", "conv", data.rpm)
+            (self._lay_out_bins if self.takes_events(data) else self._lay_out_patches)(data)
+            window, rate = self.window_, self.rate_
             self.hop_ = self._length("hop", self.stride_ if self.causal else max(1, window // 2), rate, data.rpm)
             if self.causal and self.hop_ % self.stride_:
                 raise InputError(f"a causal model's hop must be whole strides of {self.stride_:,}, not {self.hop_:,}")
@@ -195,9 +213,47 @@ class WindowModel(SensorModel):
             self._train(data, corpus, windows, labels, run, random)
         return self
 
+    def _lay_out_patches(self, data: Dataset) -> None:
+        self.schema_ = replace(Schema.of(data.recordings, self.align == "native"), causal=bool(self.causal))
+        window, rate = self.resolve_window(data)
+        lengths, scale = _sizes(data, rate)
+        if window > 4 * (longest := round((lengths * scale).max())):
+            raise InputError(f"the window of {window:,} samples is far longer than the longest recording, {longest:,}")
+        check_memory("a batch of windows", 200.0 * window * len(self.channels_) * 8, "use a shorter window")
+        self.whole_cases_ = bool(longest <= window)
+        patch = max(min(8, max(2, window // 3)), -(-window // 32) * 4)  # about eight tokens
+        self.architecture_ = self._layers(("window", window), patch, "small", "conv", data.rpm)
+        if self.schema_.slow:
+            self.architecture_["thinning"] = self.schema_.thinning(self.patch_, self.stride_)
+
+    def _lay_out_bins(self, data: Dataset) -> None:
+        if self.causal or self.stride != "auto":
+            raise InputError("causal and stride are for regular samples, not for bins or events")
+        window, rate = bins_for(data, self.window, self.patch)
+        with few_notes():
+            self.schema_ = Schema.of_events(data.recordings, rate, window)
+        self.whole_cases_ = all(np.ptp(extent(recording)) * rate <= window + 1e-6 for recording in data.recordings)
+        sizes = dict(
+            zip(("width", "depth", "heads"), SIZES["small" if self.size == "auto" else self.size], strict=True)
+        )
+        self.architecture_ = {"channels": len(self.channels_), "window": window, "patch": 1, "stride": 1, **sizes}
+        if self.tokenizer == "events":
+            check_limit(
+                "tokens in one attention span",
+                budget := round(check_positive("max_tokens", self.max_tokens)),
+                MAX_TOKENS,
+                "lower max_tokens",
+            )
+            self.architecture_["max_tokens"] = max(1, budget)
+
     def _start(self, outputs: int, count: int) -> tuple[WindowTransformer, Plan, int]:
         """An untrained network, the plan for `count` windows, and the batch size."""
         self.architecture_["outputs"] = outputs
+        if self.schema_.coding:
+            plan = Plan(
+                self._steps(np.clip(count / 8, 300, 3000)), 3e-3 * (64 / self.architecture_["width"]) ** 0.5, 0.2
+            )
+            return self._build().to(resolve_device(self.device)), plan, 32 if self._token_budget else 96
         samples = self.window_ * len(self.channels_)
         tokens = self._tokens(self.window_) * (1 if self.mix_channels else len(self.channels_))
         batch = int(np.clip(min(2**17 // samples, 2**13 // tokens), 8, _BATCH if count > 1000 else 32))
@@ -212,6 +268,10 @@ class WindowModel(SensorModel):
         mean, scale, device = np.array(self.schema_.mean), self.schema_.scale, network.head.weight.device
 
         def drawn(windows: Windows, index: np.ndarray) -> Tensor:
+            if self._token_budget:  # a quarter of the budget trains faster, and varies the cases
+                return torch.from_numpy(windows.take_events(index, -(-self._token_budget // 4), random)).to(device)
+            if self.schema_.coding:
+                return self._scaling(network)(torch.from_numpy(windows.take(index)).to(device))
             # A causal model learns to answer both from a cold start and with a past behind it.
             windows = windows if not self.causal or random.random() < 0.3 else self._with_past(windows)
             return torch.from_numpy(draw(windows, index, mean, scale, augmentation, random)).to(device)
@@ -235,6 +295,8 @@ class WindowModel(SensorModel):
     def _embed_windows(self, windows: Windows, network: WindowTransformer | None = None) -> np.ndarray:
         network = network or self.network_
         scaled = self._scaling(network)
+        if budget := self._token_budget:
+            return embed_events(network, windows, budget)
         if self.history_:  # the same length for every batch, so that a case's answer never depends on the others
             windows = windows.with_lead(self._lead)
         return self._apply(lambda x: network.embed(scaled(x)), windows, network)
@@ -266,6 +328,8 @@ class WindowModel(SensorModel):
     def annotate(self, recording: Any) -> pd.DataFrame:
         """A row for each window of one recording, with its `start` and `end` in the recording's own time."""
         self.check_fitted()
+        if is_large(recording) and not self.schema_.coding:
+            return joined_rows(self.rows_in_pieces(Path(recording)))
         return self.table(Dataset([as_recording(recording, ReadOptions(**self.reading()))]), True).drop(columns="path")
 
     def table(self, data: Dataset, per_window: bool, embed: bool = False) -> pd.DataFrame:
@@ -292,6 +356,7 @@ class WindowModel(SensorModel):
         return pd.concat([corpus.locate(source, start, end), pd.DataFrame(columns | flags)], axis=1)
 
     def _stepping(self) -> Steps:
+        self._check_regular("run on a stream, or on a file in pieces")
         network, window, hop, stride = self.network_, self.window_, self.hop_, self.stride_
         scaled, device, tokens = self._scaling(network), network.head.weight.device, network.count
 

@@ -61,12 +61,23 @@ class Layout:
         times = time_columns(table, options, SOURCE)
         by_name = named and schema.named
         chosen = choose_channels(table, [name for name in table if name not in times], options, SOURCE, by_name)
-        outline = Recording((Stream(tuple(chosen.values()), np.empty((len(chosen), 1))),), source=SOURCE, named=by_name)
+        streams, units = (Stream(tuple(chosen.values()), np.empty((len(chosen), 1))),), table.attrs.get("units", {})
+        stated = {channel: units[column] for column, channel in chosen.items() if column in units}
+        outline = Recording(streams, source=SOURCE, named=by_name, stated_units=stated)
         column_of = {channel: column for column, channel in chosen.items()}
         columns, (scale, offset) = [column_of[name] for name in schema.match(outline)], schema.conversions(outline)
         usual = (np.array(schema.mean)[:, None] + np.outer(schema.spread, [-3, 3]) - offset[:, None]) / scale[:, None]
         sentinels = [sentinels_below(bounds) if text and options.missing is None else [] for bounds in usual]
-        layout = cls(columns, scale, offset, options, sentinels, Clock(), options.rate or schema.rate, [])
+        layout = cls(
+            columns,
+            scale,
+            offset,
+            options,
+            sentinels,
+            Clock(),
+            options.rate or table.attrs.get("rate") or schema.rate,
+            [],
+        )
         if not times:
             return layout, True
 
@@ -77,6 +88,14 @@ class Layout:
         if not readable.any():
             raise InputError(f"{SOURCE}: {times[0]} holds {column.iloc[0]!r}, which is not a time")
         clock, _, seconds, rate = read_clock(table[readable], times, options, SOURCE, live=True)
+        if schema.slow and seconds is not None:  # the rate is that of the rows with a fast channel
+            fast = [name for row, name in enumerate(columns) if row not in {each[0] for each in schema.slow}]
+            table = table[readable & table[fast].notna().any(axis=1)]
+            seconds, rate = (
+                read_clock(table, times, options, SOURCE, live=True)[2:]
+                if len(table) > 3
+                else (np.empty(0), layout.rate)
+            )
         if seconds is None:
             return replace(layout, clock=clock, rate=rate, times=[]), False
         expected, steps = layout.rate, np.diff(seconds)
@@ -84,7 +103,9 @@ class Layout:
             # A few rows with jitter cannot fix a rate closely: it is another only if jitter cannot explain it.
             jitter = np.abs(steps * rate - np.round(steps * rate))
             rate = expected if same_rate(rate, expected, 4 * np.median(jitter) / len(steps) ** 0.5) else rate
-        clean = len(seconds) == len(table) and rate == expected and bool((np.abs(steps * (rate or 1) - 1) < 0.01).all())
+        clean = (
+            len(seconds) == len(table) > 0 and rate == expected and bool((np.abs(steps * (rate or 1) - 1) < 0.01).all())
+        )
         return replace(layout, clock=clock, rate=rate), clean
 
     def read(self, table: pd.DataFrame, near: float | None) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:

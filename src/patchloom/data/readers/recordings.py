@@ -1,6 +1,7 @@
 """`read`: one recording from a file, or from the files of its sensors."""
 
 import re
+from collections import deque
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import takewhile
@@ -14,7 +15,7 @@ from patchloom.data.readers.files import find_recordings, holds_traces, naming, 
 from patchloom.data.readers.long import long_columns, long_recording
 from patchloom.data.readers.options import ReadOptions
 from patchloom.data.readers.paths import PathLike, are_paths, is_path
-from patchloom.data.readers.pieces import training_pieces
+from patchloom.data.readers.pieces import is_large, read_pieces, training_pieces
 from patchloom.data.readers.tables import is_table, tidy, to_recording
 from patchloom.data.recording import Recording, join
 from patchloom.feedback import few_notes
@@ -81,6 +82,16 @@ def _read_path(path: PathLike, options: ReadOptions) -> Recording:
 
 def piece_as_recording(piece: Recording | pd.DataFrame, options: ReadOptions, source: object) -> Recording:
     return piece if isinstance(piece, Recording) else from_table(piece, options, str(source), from_file=True)[0]
+
+
+def last_piece(path: Path, options: ReadOptions) -> Recording:
+    """A file whole, or only the end of a large one."""
+    if not is_large(path):
+        return _read_path(path, options)
+    ends = deque(read_pieces(path, options), maxlen=2)  # the last table may hold only a few rows
+    return piece_as_recording(
+        ends[-1] if isinstance(ends[-1], Recording) else pd.concat(ends, ignore_index=True), options, path
+    )
 
 
 def sampled_recordings(path: Path, options: ReadOptions) -> list[Recording]:

@@ -1,0 +1,198 @@
+"""Events and irregular readings as a model takes them: summed up in bins of time, and one by one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from patchloom.data.grid import Signal
+from patchloom.data.recording import Recording
+from patchloom.data.units import conversion, name_key
+from patchloom.errors import InputError, check_memory, listed
+from patchloom.feedback import note
+
+_SCORES = np.linspace(-2.5, 2.5, 21)  # the normal scores at a feature's knots
+_MOST_CELLS = 512
+_MOST_SIDE = 16
+
+Source = dict[str, Any]  # `names` and `units` of its features, their `knots` and `scores`, and the `edges` of its cells
+
+
+def are_sparse(recordings: Sequence[Recording]) -> bool:
+    """Whether the data has no clock that is regular enough for patches."""
+
+    def is_sparse(recording: Recording) -> bool:
+        main = recording.main
+        if main.events or main.times is None or len(main) < 3:
+            return main.events or (main.times is not None and len(recording.streams) > 1)
+        steps = np.diff(main.times[:10_000])
+        scattered = np.mean(np.abs(steps / np.median(steps) - 1) > 0.5) > 0.4
+        return bool(scattered) or (len(main) < 200 and sum(stream.irregular for stream in recording.streams) > 1)
+
+    some = recordings[:: 1 + len(recordings) // 32]
+    return any(each.main.events for each in some) or 2 * sum(map(is_sparse, some)) > len(some)
+
+
+def extent(recording: Recording) -> tuple[float, float]:
+    """The seconds of its first and its last reading."""
+    ends = np.array([stream.seconds(np.array([0, len(stream) - 1])) for stream in recording.streams])
+    return float(ends[:, 0].min()), float(ends[:, 1].max())
+
+
+def _parts(recording: Recording) -> list[tuple[tuple[str, ...], np.ndarray, np.ndarray]]:
+    """The names, times and (features, events) values of each source: a stream of events, or one channel's readings."""
+    parts = []
+    for stream in recording.streams:
+        times = stream.seconds(np.arange(len(stream)))
+        if stream.events:
+            parts.append((stream.names, times, stream.values))
+        else:
+            present = ~np.isnan(stream.values)
+            parts += [
+                ((name,), times[own], row[None, own])
+                for name, row, own in zip(stream.names, stream.values, present, strict=True)
+            ]
+    return parts
+
+
+@dataclass(frozen=True)
+class Coding:
+    """Values become normal scores by their rank in the training data, so units and wild readings do not matter."""
+
+    sources: list[Source]
+    least_bins: int  # a shorter recording is followed by empty ones
+
+    @classmethod
+    def learn(cls, recordings: Sequence[Recording], least_bins: int) -> "Coding":
+        seen: dict[frozenset[str], tuple[Source, list[np.ndarray]]] = {}
+        for recording in recordings:
+            units = recording.units
+            for names, _, values in _parts(recording):
+                source = {
+                    "names": list(names),
+                    "units": [units[name] for name in names],
+                    "events": recording.main.events,
+                }
+                source, samples = seen.setdefault(frozenset(map(name_key, names)), (source, []))
+                samples.append(
+                    _as_trained(source, names, values[:, :: 1 + values.shape[1] * len(recordings) // 10**6], units)
+                )
+        sources = []
+        for source, samples in seen.values():
+            features = [row[~np.isnan(row)] for row in np.concatenate(samples, 1)]
+            if all(map(len, features)):
+                knots, scores = zip(*map(_ranks, features), strict=True)
+                edges = _cell_edges(features) if source.pop("events") and len(features) <= 4 else []
+                sources.append(source | {"knots": list(knots), "scores": list(scores), "edges": edges})
+        if not sources:
+            raise InputError("the data holds no values")
+        return cls(sources, least_bins)
+
+    @property
+    def channels(self) -> list[str]:
+        """Of a bin: for each source its count, its features' means, and its count in each cell of their grid."""
+        return [
+            name
+            for source in self.sources
+            for name in (
+                f"{source['names'][0]}: count",
+                *source["names"],
+                *(f"{source['names'][0]}: cell {cell}" for cell in range(_cells(source))),
+            )
+        ]
+
+    @property
+    def most_features(self) -> int:
+        return max(len(source["names"]) for source in self.sources)
+
+    def signal(self, recording: Recording, rate: float) -> Signal:
+        """Bins at `rate` from the first event on. A variable that the recording lacks was simply never measured."""
+        first, last = extent(recording)
+        count = max(self.least_bins, int(np.ceil((last - first) * rate - 1e-6)))
+        widths = [1 + len(source["names"]) + _cells(source) for source in self.sources]
+        check_memory(f"binning {recording.source}", 16.0 * count * sum(widths), "use a longer patch")
+        parts, units = {frozenset(map(name_key, part[0])): part for part in _parts(recording)}, recording.units
+        values, events, row = np.zeros((sum(widths), count), np.float32), [], 0
+        for index, (source, width) in enumerate(zip(self.sources, widths, strict=True)):
+            own, features, row = values[row : row + width], len(source["names"]), row + width
+            own[1 : 1 + features] = np.nan
+            if (part := parts.pop(frozenset(map(name_key, source["names"])), None)) is None:
+                continue
+            raw, places = (
+                _as_trained(source, part[0], part[2], units),
+                ((part[1] - first) * rate).clip(max=count - 1e-6),
+            )
+            scores, bins = (
+                np.array(list(map(np.interp, raw, source["knots"], source["scores"]))),
+                places.astype(np.int64),
+            )
+            own[0] = np.sqrt(np.bincount(bins, minlength=count))
+            for mean, score in zip(own[1:], scores, strict=False):
+                known = np.bincount(bins, ~np.isnan(score), count)
+                np.divide(np.bincount(bins, np.nan_to_num(score), count), known, out=mean, where=known > 0)
+            if source["edges"]:
+                sides = [len(edges) + 1 for edges in source["edges"]]
+                cells = np.ravel_multi_index(tuple(map(np.searchsorted, source["edges"], raw)), sides)
+                own[1 + features :] = np.sqrt(
+                    np.bincount(cells * count + bins, minlength=_cells(source) * count)
+                ).reshape(-1, count)
+            table = np.zeros((len(places), 2 + self.most_features))
+            table[:, 0], table[:, 1], table[:, 2 : 2 + features] = places, index, np.nan_to_num(scores.T)
+            events.append(table)
+        if not events:
+            known = [name for source in self.sources for name in source["names"]]
+            raise InputError(
+                f"{recording.source} has {listed(recording.channels)}, but the model takes {listed(known)}"
+            )
+        if parts:
+            note(
+                f"{listed(name for part in parts.values() for name in part[0])} was not in the training data, and is left out"
+            )
+        table = np.concatenate(events)
+        return Signal(
+            values, rate, first + np.arange(count) / rate, recording, table[np.argsort(table[:, 0], kind="stable")]
+        )
+
+
+def _as_trained(source: Source, names: tuple[str, ...], values: np.ndarray, units: dict[str, str | None]) -> np.ndarray:
+    """In the source's order and units."""
+    if list(names) == source["names"] and [units[name] for name in names] == source["units"]:
+        return values
+    rows = []
+    for name, wanted in zip(source["names"], source["units"], strict=True):
+        row = list(map(name_key, names)).index(name_key(name))
+        given = units[names[row]]
+        if (factor := conversion(given, wanted) if given and wanted else (1.0, 0.0)) is None:
+            raise InputError(f"{names[row]} is in {given}, but the model takes {wanted}; convert or rename it")
+        rows.append(values[row] * factor[0] + factor[1])
+    return np.array(rows)
+
+
+def _ranks(values: np.ndarray) -> tuple[list[float], list[float]]:
+    """Knots and their scores. A value that many readings share gets the score of their middle."""
+    ordered = np.sort(values)
+    knots = np.unique(np.quantile(ordered, ndtr(_SCORES), method="nearest"))
+    middles = (np.searchsorted(ordered, knots) + np.searchsorted(ordered, knots, "right")) / (2 * len(ordered))
+    return knots.tolist(), ndtri(middles).tolist()
+
+
+def _cell_edges(features: list[np.ndarray]) -> list[list[float]]:
+    """An even grid over the features, such as a camera's pixels and polarity. One with few values keeps them all."""
+    levels = [np.unique(feature) for feature in features]
+    side = next(
+        side for side in range(_MOST_SIDE, 1, -1) if np.prod([min(side, len(own)) for own in levels]) <= _MOST_CELLS
+    )
+    return [
+        (
+            (own[1:] + own[:-1]) / 2
+            if len(own) <= side
+            else np.linspace(*np.quantile(feature, [0.002, 0.998]), side + 1)[1:-1]
+        ).tolist()
+        for own, feature in zip(levels, features, strict=True)
+    ]
+
+
+def _cells(source: Source) -> int:
+    return int(np.prod([len(edges) + 1 for edges in source["edges"]])) if source["edges"] else 0

@@ -1,0 +1,102 @@
+"""Slow and irregular channels beside a fast clock. Each reading is held, unchanged, until the next or until it expires.
+
+So windows, splits and streams know one clock, and a tokenizer takes the readings back by thinning.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from patchloom.data.recording import Recording, Stream
+
+_SLOW = 1.5  # periods of the fast clock, from which a channel keeps its own
+_OVERDUE = 1.6  # of its own periods, after which a regular channel's reading is missing
+_EARLY = 0.25  # of a tick: a reading this much after one still counts for it
+_PATIENCE = 1.0  # seconds for which live ticks wait for a reading that is due
+
+
+class Cadence(NamedTuple):
+    channel: int
+    period: float  # seconds; with no rate, rows
+    expiry: float
+
+
+def readings(stream: Stream, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """A channel's times and values, where it has one."""
+    values = stream.values[stream.names.index(name)]
+    rows = np.flatnonzero(~np.isnan(values))
+    return stream.seconds(rows), values[rows]
+
+
+def cadences(recordings: Sequence[Recording], channels: list[str], rate: float | None) -> list[Cadence]:
+    """Of the channels that are slower than `rate`: in a stream of their own, or in a column with regular blanks."""
+    found = []
+    for index, name in enumerate(channels):
+        homes = [
+            (stream, stream is each.main) for each in recordings[:8] for stream in each.streams if name in stream.names
+        ]
+        if all(main and not np.isnan(stream.values[stream.names.index(name), :1000]).any() for stream, main in homes):
+            continue
+        steps = np.concatenate([np.diff(readings(stream, name)[0][:100_000]) for stream, _ in homes])
+        if not len(steps) or (period := float(np.median(steps))) * (rate or 1) < _SLOW:
+            continue
+        regular = np.mean(np.abs(steps / period - 1) < 0.1) > 0.8
+        if regular or not any(main for _, main in homes):
+            found.append(
+                Cadence(index, period, max(_OVERDUE * period, 0 if regular else float(np.quantile(steps, 0.99))))
+            )
+    return found if len(found) < len(channels) else []
+
+
+def held(times: np.ndarray, values: np.ndarray, ticks: np.ndarray, expiry: float, rate: float | None) -> np.ndarray:
+    """The latest reading at each tick; NaN before the first, and once one has expired."""
+    latest = np.searchsorted(times, ticks + _EARLY / (rate or 1), "right")
+    fresh = ticks - np.append(-np.inf, times)[latest] < expiry
+    return np.where(fresh, np.append(np.nan, values)[latest], np.nan)
+
+
+class Holder:
+    """`held` for a live source, whose slow readings come apart from the ticks."""
+
+    def __init__(self, slow: Sequence[Cadence], streams: int, channels: int) -> None:
+        self.slow, self.rows = slow, [cadence.channel for cadence in slow]
+        self.kept = {f"{stream}/{row}": np.empty((2, 0)) for stream in range(streams) for row in self.rows}
+        self.kept |= {"values": np.empty((streams, channels, 0)), "ticks": np.empty(0)}
+
+    def note(self, values: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Keep the slow readings in (streams, channels, time) values. Returns the instants that hold nothing else."""
+        for stream, own in enumerate(values):
+            for row in self.rows:
+                present = ~np.isnan(own[row])
+                both = np.concatenate([self.kept[f"{stream}/{row}"], [times[present], own[row, present]]], 1)
+                self.kept[f"{stream}/{row}"] = both[:, np.unique(both[0], return_index=True)[1]]
+        empty = np.isnan(values[0])
+        return np.delete(empty, self.rows, 0).all(0) & ~empty[self.rows].all(0)
+
+    def fill(
+        self, values: np.ndarray, ticks: np.ndarray, rate: float | None, wait: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The ticks that are settled, with their slow channels. With `wait`, those that a due reading could change stay."""
+        values, ticks = np.concatenate([self.kept["values"], values], -1), np.concatenate([self.kept["ticks"], ticks])
+        ready = len(ticks)
+        if wait and ready:
+            due = min(
+                self.kept[f"0/{row}"][0].max(initial=-np.inf) + 0.9 * period * (expiry <= _OVERDUE * period)
+                for row, period, expiry in self.slow
+            )
+            ready = int(np.searchsorted(ticks, max(due - _EARLY / (rate or 1), ticks[-1] - _PATIENCE)))
+        self.kept |= {"values": values[..., ready:].copy(), "ticks": ticks[ready:]}
+        values, ticks = values[..., :ready], ticks[:ready]
+        for stream, own in enumerate(values if ready else ()):
+            for row, _, expiry in self.slow:
+                pending = self.kept[f"{stream}/{row}"]
+                own[row] = held(pending[0], pending[1], ticks, expiry, rate)
+                self.kept[f"{stream}/{row}"] = pending[:, max(0, np.searchsorted(pending[0], ticks[-1]) - 1) :]
+        return values, ticks
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self.kept
+
+    def restore(self, state: dict[str, np.ndarray]) -> None:
+        self.kept = dict(state)

@@ -1,0 +1,198 @@
+"""`inspect`: what a recording holds, and a patch that would suit it."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchloom.data.events import are_sparse
+from patchloom.data.lengths import describe_duration, describe_length, describe_rate
+from patchloom.data.periods import dominant_periods
+from patchloom.data.readers.options import ReadOptions
+from patchloom.data.readers.pieces import is_large, read_pieces
+from patchloom.data.readers.recordings import as_recording, piece_as_recording
+from patchloom.data.recording import Recording, Stream
+from patchloom.errors import MAX_TOKENS, check_positive
+from patchloom.feedback import few_notes
+
+_GAP_STEPS = 1.6
+_TOKEN_BUDGET = 512  # in one window
+
+
+@dataclass
+class Channel:
+    name: str
+    unit: str | None
+    rate_hz: float | None  # None where the clock is irregular or unknown
+    typical_step_s: float | None
+    periods: list[float]  # the strongest first: seconds, or samples where there is no rate
+    samples: int = 0  # that hold a value
+    missing: int = 0
+    first: float | None = None
+    mean: float | None = None
+    min: float | None = None
+    max: float | None = None
+    gaps: int = 0
+    longest_gap_s: float = 0.0
+
+    def add(self, values: np.ndarray, gaps: np.ndarray) -> None:
+        present = values[~np.isnan(values)] if np.isnan(values.sum()) else values
+        self.missing, self.gaps = self.missing + len(values) - len(present), self.gaps + len(gaps)
+        self.longest_gap_s = float(gaps.max(initial=self.longest_gap_s))
+        if len(present):
+            self.first = float(present[0]) if self.first is None else self.first
+            self.samples += len(present)
+            before = self.mean or 0.0
+            self.mean = before + (float(present.mean(dtype=np.float64)) - before) * len(present) / self.samples
+            self.min = min(float(present.min()), np.inf if self.min is None else self.min)
+            self.max = max(float(present.max()), -np.inf if self.max is None else self.max)
+
+
+@dataclass
+class Suggestion:
+    patch: int | None  # samples of the fastest channel; None for irregular data, which goes in bins
+    reason: str
+    window: int | None = None
+    tokens: int | None = None  # in a window, for each channel
+    attention: int | None = None  # pairs of tokens
+
+
+@dataclass
+class Inspection:
+    """Print it, take `to_dict()`, or `plot` it."""
+
+    path: str
+    channels: list[Channel]
+    start: str | None
+    seconds: float | None
+    annotations: dict[str, int]
+    suggestion: Suggestion
+    head: Recording = field(repr=False)  # all of it, or the first piece of a large file
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in ("start", "seconds", "annotations")}
+        return {
+            "path": self.path,
+            "channels": list(map(asdict, self.channels)),
+            **plain,
+            "suggestion": asdict(self.suggestion),
+        }
+
+    def __str__(self) -> str:
+        def row(own: Channel) -> dict[str, Any]:
+            step, clock = own.typical_step_s, describe_rate(own.rate_hz) if own.rate_hz else None
+            return {
+                "channel": own.name,
+                "unit": own.unit,
+                "rate": clock or (step and f"irregular, about {describe_duration(step)}"),
+                **{name: f"{getattr(own, name):,}" for name in ("samples", "missing")},
+                "gaps": f"{own.gaps:,} (up to {describe_duration(own.longest_gap_s)})" if own.gaps else "0",
+                **{name: getattr(own, name) for name in ("min", "mean", "max")},
+                "periods": ", ".join(describe_duration(each) if step else f"{each:.4g}" for each in own.periods)
+                or None,
+            }
+
+        table = (
+            pd.DataFrame(map(row, self.channels))
+            .astype(object)
+            .map(lambda cell: "-" if pd.isna(cell) else f"{cell:.5g}" if isinstance(cell, float) else cell)
+        )
+        lasting = "no sampling rate; give rate" if self.seconds is None else describe_duration(self.seconds)
+        lines = [
+            f"{self.path}: {lasting}" + (f" from {self.start}" if self.start else ""),
+            table.to_string(index=False, max_rows=80),
+        ]
+        if self.annotations:
+            lines.append(
+                "Annotations: "
+                + ", ".join(f"{label} ({count:,})" for label, count in list(self.annotations.items())[:20])
+            )
+        advice, rate = self.suggestion, self.head.rate
+        if advice.patch is None or advice.window is None:
+            return "\n".join([*lines, f"Suggested tokenizer: bins or events, since {advice.reason}"])
+        return "\n".join(
+            [
+                *lines,
+                f"Suggested patch: {describe_length(advice.patch, rate)}, {advice.reason}",
+                f"A window of {describe_length(advice.window, rate)} is then {advice.tokens:,} tokens, and attention "
+                f"compares {advice.attention:,} pairs instead of {advice.window**2:,}",
+            ]
+        )
+
+    __repr__ = __str__
+
+    def plot(self, path: str | Path) -> None:
+        """Draw the start of the signal with the suggested patches' boundaries, as PNG, SVG or PDF."""
+        from patchloom.tasks.plots import plot_patches
+
+        plot_patches(self.head, self.suggestion.patch, Path(path))
+
+
+def inspect(source: Any, *, rpm: float | None = None, **options: Any) -> Inspection:
+    """Describe a recording, in bounded memory however large its file. Options are those of `read`."""
+    reading, channels = ReadOptions(**options), dict[str, Channel]()
+    pieces = read_pieces(Path(source), reading) if is_large(source) else [as_recording(source, reading)]
+    head, ends, rows, begin = None, dict[str, float](), 0, np.inf
+    with few_notes():
+        for piece in (piece_as_recording(each, reading, source) for each in pieces):
+            head, units, rows = head or piece, piece.units, rows + len(piece)
+            delay = 0.0 if piece.clock.origin is None or piece is head else head.clock.seconds(piece.clock.origin)
+            for stream in piece.streams:
+                if new := [name for name in stream.names if name not in channels]:
+                    rate, step = None if stream.irregular else stream.rate, stream.rate and 1 / stream.rate
+                    for name in new:
+                        periods = [] if stream.irregular else dominant_periods(stream.values[stream.names.index(name)])
+                        channels[name] = Channel(
+                            name, units[name], rate, step, [each * (step or 1) for each in periods]
+                        )
+                gaps, end = _gaps(stream, delay, ends.get(stream.names[0]))
+                begin = min(begin, delay + float(stream.seconds(np.array(0))))
+                for name, values in zip(stream.names, stream.values, strict=True):
+                    channels[name].add(values, gaps)
+                    ends[name] = end
+    assert head is not None
+    seconds = head.rate and max(ends.values()) - begin + 1 / head.rate
+    start = None if head.clock.origin is None else str(head.clock.stamps(np.array([begin]))[0])
+    marks = {} if head.annotations is None else head.annotations["label"].value_counts().to_dict()
+    advice = _suggestion(head, [channels[name] for name in head.main.names], rows, rpm)
+    return Inspection(head.source, list(channels.values()), start, seconds, marks, advice, head)
+
+
+def _gaps(stream: Stream, delay: float, before: float | None) -> tuple[np.ndarray, float]:
+    """The seconds of each gap since the sample at `before`, and the time of the last sample."""
+    step = 1 / (stream.rate or 1)
+    if stream.times is None:
+        return np.empty(0), (-step if before is None else before) + len(stream) * step
+    steps = np.diff(stream.times, prepend=stream.times[0] if before is None else before - delay)
+    return steps[steps > (10 if stream.irregular else _GAP_STEPS) * step], float(stream.times[-1] + delay)
+
+
+def _suggestion(head: Recording, fastest: list[Channel], length: int, rpm: float | None) -> Suggestion:
+    if are_sparse([head]):
+        return Suggestion(None, "the clock is too irregular for patches")
+    rate = head.rate or 1
+    strongest = [own.periods[0] * rate for own in fastest if own.periods]
+    slowest = max((period * rate for own in fastest for period in own.periods), default=0)
+    if rpm is not None and head.rate:
+        turn = 60 * rate / check_positive("rpm", rpm)
+        patch, slowest, reason = turn / 4, turn, f"a quarter of a revolution at {rpm:,g} rpm"
+    elif strongest:
+        patch = float(np.quantile(strongest, 0.5, method="lower"))
+        cycles = int(np.ceil(8 / patch))  # a handful of samples has no shape to tell
+        reason = f"{'one period' if cycles == 1 else f'{cycles} periods'} of the strongest rhythm"
+        patch *= cycles
+    else:
+        patch, reason = (
+            2 ** round(np.log2(np.clip(length**0.5 / 8, 8, 256))),
+            "by the length alone, as no rhythm stands out",
+        )
+    window = min(length, round(max(16 * patch, 4 * slowest)))
+    if window / patch > min(_TOKEN_BUDGET, MAX_TOKENS):
+        patch, reason = window / _TOKEN_BUDGET, f"grown from {reason} to keep a window within {_TOKEN_BUDGET} tokens"
+    elif patch > window / 4:
+        patch, reason = window / 4, "a quarter of this short recording"
+    size = max(1, int(np.ceil(patch - 0.5)))
+    tokens = -(-window // size)
+    return Suggestion(size, reason, window, tokens, tokens**2)
