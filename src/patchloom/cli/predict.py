@@ -88,18 +88,17 @@ def _sensors(
             yield table if joined or len(files) == 1 else named(table, recording.source)
         return
 
-    for large, some in groupby(files, lambda file: not joined and is_large(file) and not model.schema_.coding):
+    for large, run in groupby(files, lambda file: not joined and is_large(file) and not model.schema_.coding):
+        some = list(run)
         if large and (embed or per == "case"):
-            raise InputError(
-                f"{next(some)} is too large to hold, so it is answered window by window, with no embedding"
-            )
+            raise InputError(f"{some[0]} is too large to hold, so it is answered window by window, with no embedding")
         if large:
             for file in some:
                 by_event = model.kind == "detector" and per != "step"
                 tables = [model.alarms(file, **reading)] if by_event else model.rows_in_pieces(file, **reading)
                 yield from (named(table, file) for table in tables)
             continue
-        data = patchloom.Dataset(joined) if joined else model.cases(list(some), **reading)
+        data = patchloom.Dataset(joined) if joined else model.cases(some, **reading)
         check_output(out, [recording.source for recording in data.recordings])  # the files that a manifest names
         if model.kind == "detector":
             answer = model.annotate if per == "step" else model.alarms

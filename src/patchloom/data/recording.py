@@ -120,8 +120,8 @@ class Recording:
         named = hasattr(features, "keys")
         if named:
             names, values = (
-                tuple(map(str, features.keys())),
-                as_samples([features[key] for key in features.keys()], "features"),
+                tuple(map(str, features)),
+                as_samples([features[key] for key in features], "features"),
             )
         else:
             values = as_samples(np.ones(len(seconds)) if features is None else np.transpose(features), "features")

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import roc_auc_score
 
 from patchloom.data.dataset import Dataset, label_key, label_runs, one_per_case
 from patchloom.data.photos import Photos, as_photos
@@ -94,6 +95,11 @@ def answers_and_notes(model: Any, data: Dataset, own_split: bool = False) -> tup
 def score_windows(model: Any, answers: pd.DataFrame, notes: list[str]) -> Evaluation:
     baseline = "training mean" if model.kind == "regressor" else "commonest class"
     result = score_answers(answers, baseline, "cases" if model.whole_cases_ else "windows")
+    if model.kind == "classifier" and len(model.classes_) == 2 and answers["truth"].nunique() == 2:
+        second = label_key(model.classes_[1])
+        chance = np.where(answers["label"].map(label_key) == second, answers["probability"], 1 - answers["probability"])
+        result.scores["auroc"] = float(roc_auc_score(answers["truth"].map(label_key) == second, chance))
+        result.baseline["auroc"] = 0.5
     result.notes = list(dict.fromkeys(notes))
     return result
 

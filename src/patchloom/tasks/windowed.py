@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from patchloom.data.dataset import Dataset, label_key
 from patchloom.data.events import Coding, are_sparse, extent
-from patchloom.data.lengths import Length
+from patchloom.data.lengths import Length, describe_duration
 from patchloom.data.readers.datasets import as_dataset
 from patchloom.data.readers.options import ReadOptions
 from patchloom.data.readers.pieces import is_large
@@ -104,6 +104,9 @@ class WindowModel(SensorModel):
 
     def describe(self) -> str:
         """The resolved lengths, in words."""
+        if self.schema_.coding and self.rate_:
+            tokens = f"up to {self._token_budget:,} events" if self._token_budget else f"{self.window_} bins"
+            return f"window {describe_duration(self.window_ / self.rate_)}: {tokens} as tokens"
         history = {"history": self.history_} if self.history_ else {}
         return f"{self._describe(window=self.window_, hop=self.hop_, **history)}: {self._tokens(self.window_)} tokens"
 
