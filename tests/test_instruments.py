@@ -31,6 +31,11 @@ def test_every_tool_export_reads_with_no_options(cli, real_data):
             wrong[name] = list(found)
             continue
         for channel in entry["channels"]:
+            if channel["name"] == "TemperatureIce3m_Avg":  # its listed mean counts twelve readings of -999 °C
+                assert found[channel["name"]]["missing"] == 12
+                found[channel["name"]] = patchloom.inspect(folder / name, missing=[], channels="*Ice3m*").to_dict()[
+                    "channels"
+                ][0]
             rate = None if channel["rate_hz"] == "irregular" else pytest.approx(channel["rate_hz"], rel=1e-4)
             wanted = {key: pytest.approx(channel[key], rel=1e-6, abs=1e-9) for key in ("first", "mean")}
             wanted |= {"samples": channel["samples"], "missing": channel.get("missing", 0), "rate_hz": rate}
@@ -161,7 +166,7 @@ def test_a_wristbands_folder(real_data):
         for stream in recording.streams
         if not stream.irregular
     }
-    assert rates == {"ACC.x": (32, 0), "BVP": (64, 0), "EDA": (4, 0), "HR": (1, 10)}
+    assert rates == {"ACC.x": (32, 0), "BVP": (64, 0), "EDA": (4, 0), "TEMP": (4, 0), "HR": (1, 10)}
     assert (recording["ACC.z"][0], recording["IBI"][0], len(recording.annotations)) == (63 / 64, 0.6875, 9)
     assert recording.clock.origin == pd.Timestamp(1644227574, unit="s")
 

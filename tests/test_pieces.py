@@ -47,7 +47,9 @@ def test_pieces_give_what_the_whole_file_gives(cli, detector_folder, shrink, tmp
         cli("predict", detector_folder, path, "--per", "step", "--out", tmp_path / "rows.parquet")
         found = json.loads(cli("inspect", path, "--json")[1])
         channels = pd.DataFrame(found["channels"]).drop(columns="periods").assign(seconds=found["seconds"] or 0)
-        events = pd.read_csv(io.StringIO(cli("predict", detector_folder, path)[1]))
+        status, output, errors = cli("predict", detector_folder, path)
+        assert status == 0, errors
+        events = pd.read_csv(io.StringIO(output))
         return pd.read_parquet(tmp_path / "rows.parquet"), channels, events
 
     whole = answers()

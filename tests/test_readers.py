@@ -71,7 +71,7 @@ def test_no_header_and_padded_columns(file):
 
 def test_a_row_of_units_and_split_date_and_time(file):
     recording = read(file("Date,Time,p\n,,bar\n2024-01-31,23:59:59,1\n2024-02-01,00:00:00,2\n2024-02-01,00:00:01,4\n"))
-    assert (recording.units, recording.rate) == ({"p (bar)": "bar"}, 1)
+    assert (recording.units, recording.rate) == ({"p": "bar"}, 1)
 
 
 @pytest.mark.parametrize(
@@ -223,7 +223,7 @@ def test_utf8_is_never_taken_for_windows_text(file):
 
 
 def test_dashes_in_a_row_of_units(file):
-    assert read(file("time,a,b\n,-,bar\n0,1,2\n1,3,4\n")).channels == ["a", "b (bar)"]
+    assert read(file("time,a,b\n,-,bar\n0,1,2\n1,3,4\n")).units == {"a": None, "b": "bar"}
 
 
 @pytest.mark.parametrize("cell", ["(1.5)", "1.5-", "1\xa0283.5"])

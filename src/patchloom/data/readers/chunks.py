@@ -87,15 +87,14 @@ class Layout:
         readable = pd.notna(layout._instants(table))
         if not readable.any():
             raise InputError(f"{SOURCE}: {times[0]} holds {column.iloc[0]!r}, which is not a time")
-        clock, _, seconds, rate = read_clock(table[readable], times, options, SOURCE, live=True)
-        if schema.slow and seconds is not None:  # the rate is that of the rows with a fast channel
+        if schema.slow:  # the clock is that of the rows with a fast channel
             fast = [name for row, name in enumerate(columns) if row not in {each[0] for each in schema.slow}]
-            table = table[readable & table[fast].notna().any(axis=1)]
-            seconds, rate = (
-                read_clock(table, times, options, SOURCE, live=True)[2:]
-                if len(table) > 3
-                else (np.empty(0), layout.rate)
-            )
+            ticks = table[fast].notna().any(axis=1).to_numpy()
+            if (readable & ticks).sum() < 4:
+                clock = read_clock(table[readable].head(1), times, options, SOURCE, live=True)[0]
+                return replace(layout, clock=clock), False
+            table, readable = table[ticks], readable[ticks]
+        clock, _, seconds, rate = read_clock(table[readable], times, options, SOURCE, live=True)
         if seconds is None:
             return replace(layout, clock=clock, rate=rate, times=[]), False
         expected, steps = layout.rate, np.diff(seconds)
@@ -103,9 +102,7 @@ class Layout:
             # A few rows with jitter cannot fix a rate closely: it is another only if jitter cannot explain it.
             jitter = np.abs(steps * rate - np.round(steps * rate))
             rate = expected if same_rate(rate, expected, 4 * np.median(jitter) / len(steps) ** 0.5) else rate
-        clean = (
-            len(seconds) == len(table) > 0 and rate == expected and bool((np.abs(steps * (rate or 1) - 1) < 0.01).all())
-        )
+        clean = len(seconds) == len(table) and rate == expected and bool((np.abs(steps * (rate or 1) - 1) < 0.01).all())
         return replace(layout, clock=clock, rate=rate), clean
 
     def read(self, table: pd.DataFrame, near: float | None) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:

@@ -209,7 +209,6 @@ def _parse(
         if not dialect.ragged:
             raise InputError(f"{source} has a row that does not fit its {len(columns)} columns: {error}") from error
         settings = {"sep": delimiter, "decimal": dialect.decimal, "dtype": dict.fromkeys(as_text, str)}
-        return dialect.labelled(
-            pd.read_csv(io.BytesIO(content[start:]), names=columns, usecols=columns, index_col=False, **settings)
-        )
+        frame = pd.read_csv(io.BytesIO(content[start:]), names=columns, usecols=columns, index_col=False, **settings)
+        table = pa.Table.from_pandas(frame.astype(dict.fromkeys(frame.columns[frame.isna().all()], object)))
     return dialect.labelled(table.to_pandas(split_blocks=True, self_destruct=True))

@@ -138,28 +138,26 @@ def read_wfdb(path: Path) -> Traces:
     except ImportError as error:
         raise InputError(f"{path} needs wfdb: pip install 'patchloom[wfdb]'") from error
 
-    record = str(path.absolute().with_suffix(""))
-    length = wfdb.rdheader(record).sig_len
-    header = wfdb.rdrecord(record, sampto=length and 1, smooth_frames=False)
+    record = path.absolute().with_suffix("")
+    header = wfdb.read_header(record)
+    start = wfdb.read_record(record, stop=header.n_frames and 1, layout="expanded")
+    frames, date = (
+        header.n_frames or start.signals.n_frames,
+        header.base_datetime and pd.Timestamp(header.base_datetime),
+    )
 
     def load(index: int, first: int, last: int) -> np.ndarray:
-        each = header.samps_per_frame[index]
-        frames = {"sampfrom": first // each, "sampto": -(-last // each)} if length else {}
-        samples = wfdb.rdrecord(record, channels=[index], smooth_frames=False, **frames).e_p_signal[0]
-        return samples[first % each if length else first :][: last - first]
+        each = start.signals.samples_per_frame[index]
+        part = wfdb.read_record(record, start=first // each, stop=-(-last // each), channels=[index], layout="expanded")
+        return part.signals.values[0][first % each :][: last - first]
 
-    start = header.base_datetime and pd.Timestamp(header.base_datetime)
     traces = [
-        Trace(
-            [name or str(index)], (length or header.sig_len) * each, partial(load, index), header.fs * each, unit, start
-        )
-        for index, (name, each, unit) in enumerate(
-            zip(header.sig_name, header.samps_per_frame, header.units, strict=True)
-        )
+        Trace([own.name or str(index)], frames * each, partial(load, index), header.fs * each, own.units, date)
+        for index, (own, each) in enumerate(zip(start.metadata.signals, start.signals.samples_per_frame, strict=True))
     ]
     marks = []
     if path.with_suffix(".atr").exists():
-        notes = wfdb.rdann(record, "atr")
+        notes = wfdb.read_annotations(record, annotator="atr")
         instants = notes.sample / (notes.fs or header.fs)
         marks = list(zip(instants, instants, notes.symbol, strict=True))
     return Traces(traces, marks)

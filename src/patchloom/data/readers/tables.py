@@ -36,7 +36,9 @@ def is_table(data: Any) -> bool:
 def tidy(data: Any, source: str) -> pd.DataFrame:
     """A pandas, polars or Arrow table with text for column names, time as a column, and no rows of padding."""
     table = pd.DataFrame(data if isinstance(data, pd.DataFrame | pd.Series) else data.to_pandas())
-    stated = {key: value for key, value in getattr(data, "attrs", {}).items() if key in _STATED and value}
+    stated = {
+        key: value for key, value in getattr(data, "attrs", {}).items() if key in _STATED and value not in (None, {})
+    }
     check_limit(f"columns in {source}", table.shape[1], MAX_CHANNELS, "a table has a row per instant: transpose it?")
     named = list(table.columns) != list(range(table.shape[1]))
     table = table.set_axis([str(name).strip() for name in table.columns], axis=1)
