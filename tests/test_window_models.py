@@ -123,7 +123,7 @@ def test_annotate_uses_the_recordings_timestamps_and_gives_no_label_in_a_gap(cla
     rows = classifier.annotate(recording)
     assert list(rows) == ["start", "end", "label", "probability", "warming_up"]
     assert rows.iloc[0].tolist()[:3] == [stamps[0], stamps[64], "slow"]
-    assert rows.iloc[-1].tolist()[::2] == [stamps[63] + pd.Timedelta("1h"), "fast"]
+    assert rows.iloc[-1].tolist()[:3:2] == [stamps[63] + pd.Timedelta("1h"), "fast"]
     assert (rows["end"] - rows["start"] == pd.Timedelta("1.28s")).all()
     assert rows["label"].isna().sum() == 1
 
