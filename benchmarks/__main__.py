@@ -7,7 +7,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import basics, classification, detection, few_photos, forecasting, images, streams
+from benchmarks import basics, classification, detection, few_photos, forecasting, images, reading, rigs, streams
 from benchmarks.harness import ROOT
 
 SUITES = {
@@ -15,6 +15,8 @@ SUITES = {
     "classification": classification,
     "detection": detection,
     "streams": streams,
+    "rigs": rigs,
+    "reading": reading,
     "images": images,
     "few_photos": few_photos,
     "basics": basics,

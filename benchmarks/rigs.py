@@ -19,14 +19,25 @@ def summary(values: np.ndarray) -> list[float]:
     if not len(values):
         return [0, *[np.nan] * 7]
     roughness = np.abs(np.diff(values)).mean() if len(values) > 1 else np.nan
-    return [len(values), values.mean(), values.std(), values.min(), values.max(), values[-1], values[-1] - values[0], roughness]
+    return [
+        len(values),
+        values.mean(),
+        values.std(),
+        values.min(),
+        values.max(),
+        values[-1],
+        values[-1] - values[0],
+        roughness,
+    ]
 
 
 def trees(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> np.ndarray:
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     known = ~np.isnan(X).all(0)
-    model = HistGradientBoostingClassifier(learning_rate=0.03, max_iter=250, max_depth=4, max_features=0.3, random_state=0)
+    model = HistGradientBoostingClassifier(
+        learning_rate=0.03, max_iter=250, max_depth=4, max_features=0.3, random_state=0
+    )
     return model.fit(X[:, known], y).predict_proba(X_test[:, known])[:, 1]
 
 
@@ -41,7 +52,9 @@ def wristband(folder: str) -> dict[str, Any]:
         own = data.recordings[recording]
         for first in np.arange(start / own.rate, end / own.rate - WINDOW + 1e-6, HOP):
             spans = [(stream, max(0, stream.row(first)), max(0, stream.row(first + WINDOW))) for stream in own.streams]
-            features.append([x for stream, low, high in spans for values in stream.values for x in summary(values[low:high])])
+            features.append(
+                [x for stream, low, high in spans for values in stream.values for x in summary(values[low:high])]
+            )
             rows.append((label == "stress", person))
     X, (y, people) = np.array(features), map(np.array, zip(*rows, strict=True))
     runs: dict[str, list[tuple[float, float]]] = {"trees": [], "native": [], "resample": []}
@@ -66,7 +79,13 @@ def intensive_care(folder: str) -> dict[str, Any]:
     logging.disable()
     stays, y = read_stays(Path(folder))
     names = sorted({name for stay in stays for name in stay.channels})
-    X = np.array([[x for name in names for x in summary(stay[name] if name in own else np.empty(0))] for stay in stays for own in [set(stay.channels)]])
+    X = np.array(
+        [
+            [x for name in names for x in summary(stay[name] if name in own else np.empty(0))]
+            for stay in stays
+            for own in [set(stay.channels)]
+        ]
+    )
     runs: dict[str, list[tuple[float, float]]] = {"trees": [], "bins": [], "events": []}
     for train, test in StratifiedKFold(5, shuffle=True, random_state=0).split(X, y):
         seen, new = ([stays[row] for row in rows] for rows in (train, test))
@@ -109,7 +128,11 @@ def report(data: Path, scratch: Path) -> str:
         "bins": "patchloom, bins (default)",
         "events": "patchloom, a token for each event",
     }
-    jobs = [(wristband, "stress_predict", "AUROC"), (intensive_care, "physionet2012", "AUROC"), (event_camera, "nmnist", "accuracy")]
+    jobs = [
+        (wristband, "stress_predict", "AUROC"),
+        (intensive_care, "physionet2012", "AUROC"),
+        (event_camera, "nmnist", "accuracy"),
+    ]
     rows = [
         [f"`{name}`, {score}", titles[contender], f"{figure:.3f}", f"{seconds:.1f} s"]
         for job, name, score in jobs

@@ -135,9 +135,8 @@ class Coding:
             if source["edges"]:
                 sides = [len(edges) + 1 for edges in source["edges"]]
                 cells = np.ravel_multi_index(tuple(map(np.searchsorted, source["edges"], raw)), sides)
-                own[1 + features :] = np.sqrt(
-                    np.bincount(cells * count + bins, minlength=_cells(source) * count)
-                ).reshape(-1, count)
+                counts = np.bincount(cells * count + bins, minlength=_cells(source) * count)
+                own[1 + features :] = np.sqrt(counts).reshape(-1, count)
             table = np.zeros((len(places), 2 + self.most_features))
             table[:, 0], table[:, 1], table[:, 2 : 2 + features] = places, index, np.nan_to_num(scores.T)
             events.append(table)

@@ -15,6 +15,7 @@ from patchloom.data.splits import hold_out
 from patchloom.data.windows import Corpus, Windows
 from patchloom.feedback import note
 from patchloom.nn.window_model import WindowTransformer
+from patchloom.tasks.event_windows import blended
 from patchloom.tasks.fitted import classes_of
 from patchloom.tasks.windowed import WindowModel
 from patchloom.training.augment import Augmentation
@@ -106,9 +107,11 @@ class Classifier(ClassifierMixin, WindowModel):
 
         def next_loss(network: WindowTransformer) -> Tensor:
             index = np.searchsorted(pool.chances, random.random(batch) * pool.chances[-1])
-            logits = network(draw(pool.windows, index))
-            target = torch.from_numpy(pool.classes[index]).to(logits.device)
-            return functional.cross_entropy(logits, target, label_smoothing=0.1)
+            x = draw(pool.windows, index)
+            target = torch.from_numpy(pool.classes[index]).to(x.device)
+            if self.schema_.coding and not self._token_budget:
+                x, target = blended(x, functional.one_hot(target, len(self.class_list_)), random)
+            return functional.cross_entropy(network(x), target, label_smoothing=0.1)
 
         def calibrate(averaged: WindowTransformer) -> None:
             nonlocal pool, checked_spread

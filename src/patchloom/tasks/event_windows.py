@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from patchloom.data.dataset import Dataset
 from patchloom.data.events import Coding, extent
@@ -12,6 +13,7 @@ from patchloom.data.windows import Windows
 from patchloom.errors import MAX_TOKENS, InputError, check_limit
 from patchloom.feedback import note
 from patchloom.nn.event_model import EventTransformer
+from patchloom.nn.norms import hold_last
 from patchloom.nn.tokenizers.events import BinTokenizer, EventTokenizer
 from patchloom.training.devices import few_threads
 
@@ -54,6 +56,12 @@ def event_network(coding: Coding, layers: dict[str, Any]) -> EventTransformer:
         else BinTokenizer(len(coding.channels), layers["window"], width)
     )
     return EventTransformer(tokenizer, layers["outputs"], width, layers["depth"], layers["heads"])
+
+
+def blended(bins: Tensor, targets: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """Each case mixed with its neighbour (Zhang et al., "mixup", 2018). Bins are so many that they are soon memorised."""
+    share, bins = torch.from_numpy(random.random((len(bins), 1))).to(bins), hold_last(bins, bins.isfinite())
+    return bins.lerp(bins.roll(1, 0), share[..., None]), targets.float().lerp(targets.roll(1, 0).float(), share.float())
 
 
 def embed_events(network: Any, windows: Windows, budget: int) -> np.ndarray:

@@ -254,7 +254,9 @@ class WindowModel(SensorModel):
         self.architecture_["outputs"] = outputs
         if self.schema_.coding:
             plan = Plan(
-                self._steps(np.clip(count / 8, 300, 3000)), 3e-3 * (64 / self.architecture_["width"]) ** 0.5, 0.2
+                self._steps(np.clip(count / 8, 600 if self._token_budget else 400, 3000)),
+                2e-3 * (64 / self.architecture_["width"]) ** 0.5,
+                0.2,
             )
             return self._build().to(resolve_device(self.device)), plan, 32 if self._token_budget else 96
         samples = self.window_ * len(self.channels_)

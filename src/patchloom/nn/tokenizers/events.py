@@ -16,13 +16,14 @@ class BinTokenizer(nn.Module):
     torch.Size([2, 12, 8])
     """
 
-    def __init__(self, channels: int, bins: int, width: int, dropout: float = 0.3) -> None:
+    def __init__(self, channels: int, bins: int, width: int, dropout: float = 0.5) -> None:
         super().__init__()
         self.dropout, self.projection, self.positions = (
             nn.Dropout(dropout),
             nn.Linear(channels, width),
             TimePositions(bins, width),
         )
+        nn.init.uniform_(self.positions.table, -0.5, 0.5)  # order must stand out from the start of a short fit
 
     def forward(self, x: Tensor) -> Tokens:
         known = hold_last(x, x.isfinite()).transpose(1, 2).to(self.projection.weight.dtype)
