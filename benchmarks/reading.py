@@ -60,9 +60,9 @@ def command(*arguments: object) -> list[str]:
 
 def report(data: Path, scratch: Path) -> str:
     write(path := scratch / "rig.csv", 1e9)
-    runs = [(measure(by_hand, path), measure(patchloom, path)) for _ in range(5)]
+    runs = list(zip(*([measure(reader, path) for _ in range(6)] for reader in (by_hand, patchloom)), strict=True))
     assert all(theirs["rows"] == ours["rows"] for theirs, ours in runs)
-    theirs, ours = np.median([[run["seconds"] for run in pair] for pair in runs], 0)
+    theirs, ours = np.min([[run["seconds"] for run in pair] for pair in runs], 0)
     write(path, 1e10)
     model = scratch / "model"
     commands = {

@@ -10,7 +10,7 @@ import soundfile
 from helpers import assert_same_rows, running, seasons, timed
 
 import patchloom
-from patchloom.data.readers import pieces
+from patchloom.data.readers import delimited, pieces
 
 
 @pytest.fixture
@@ -82,3 +82,16 @@ def test_fit_takes_stretches_of_a_large_file_and_misses_no_class(cli, shrink, tm
     rows = model.annotate(path)
     assert len(rows) == (12_000 - 32) // 16 + 1
     assert (rows["label"] == table["state"].to_numpy()[16::16][: len(rows)]).mean() > 0.85
+
+
+@pytest.mark.parametrize("late", ["", "words", "header"])
+def test_a_long_file_parsed_in_parts_is_the_same(tmp_path, monkeypatch, late):
+    table = timed(running(3000)).assign(gear=np.arange(3000) % 7)
+    table.loc[2000, ["flow", "pressure (bar)"]] = np.nan, -999
+    lines = table.to_csv(index=False).splitlines(keepends=True)
+    lines.insert(2500, {"": "", "words": "battery low\n", "header": lines[0]}[late])
+    (path := tmp_path / "a.csv").write_text("".join(lines))
+    monkeypatch.setattr(delimited, "_PART_BYTES", 20_000)
+    monkeypatch.setattr(delimited, "_HEAD_BYTES", 1000)
+    expected = table.set_index("time").replace(-999, np.nan)
+    assert_same_rows(patchloom.read(path).to_pandas().reset_index(), expected.reset_index())

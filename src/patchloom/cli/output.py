@@ -37,7 +37,7 @@ def check_output(out: Path | None, inputs: Iterable[str | Path]) -> None:
 
 
 def write_tables(tables: Iterable["pd.DataFrame"], out: Path | None, maker: str | None = None) -> None:
-    """Tables of the same columns, one after another as they come. A Parquet file keeps the model's identity, `maker`."""
+    """Tables of the same columns, as they come. A Parquet file keeps the model's identity, `maker`."""
     remaining = iter(tables)
     first = next(remaining)
     while not len(first) and (later := next(remaining, None)) is not None:  # an empty one says nothing of its types

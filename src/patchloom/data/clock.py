@@ -86,7 +86,8 @@ def nominal_rate(seconds: np.ndarray) -> float | None:
     """The sampling rate of increasing times, whatever their gaps, jitter and rounding."""
     if len(seconds) < 2:
         return None
-    steps = np.diff(seconds)
+    stretches = [seconds] if len(seconds) < 2**19 else [part[: 2**16] for part in np.array_split(seconds, 8)]
+    steps = np.concatenate(list(map(np.diff, stretches)))
     typical = np.median(steps)
     ordinary = steps[steps < 2.01 * typical] if _is_rounded(steps, typical) else steps[abs(steps / typical - 1) < 0.5]
     step = ordinary.mean() if len(ordinary) else typical

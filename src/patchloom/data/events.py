@@ -141,14 +141,13 @@ class Coding:
             table[:, 0], table[:, 1], table[:, 2 : 2 + features] = places, index, np.nan_to_num(scores.T)
             events.append(table)
         if not events:
-            known = [name for source in self.sources for name in source["names"]]
+            trained = [name for source in self.sources for name in source["names"]]
             raise InputError(
-                f"{recording.source} has {listed(recording.channels)}, but the model takes {listed(known)}"
+                f"{recording.source} has {listed(recording.channels)}, but the model takes {listed(trained)}"
             )
         if parts:
-            note(
-                f"{listed(name for part in parts.values() for name in part[0])} was not in the training data, and is left out"
-            )
+            unknown = listed(name for part in parts.values() for name in part[0])
+            note(f"{unknown} was not in the training data, and is left out")
         table = np.concatenate(events)
         return Signal(
             values, rate, first + np.arange(count) / rate, recording, table[np.argsort(table[:, 0], kind="stable")]
@@ -187,7 +186,7 @@ def _cell_edges(features: list[np.ndarray]) -> list[list[float]]:
         (
             (own[1:] + own[:-1]) / 2
             if len(own) <= side
-            else np.linspace(*np.quantile(feature, [0.002, 0.998]), side + 1)[1:-1]
+            else np.linspace(np.quantile(feature, 0.002), np.quantile(feature, 0.998), side + 1)[1:-1]
         ).tolist()
         for own, feature in zip(levels, features, strict=True)
     ]

@@ -77,7 +77,7 @@ class Holder:
     def fill(
         self, values: np.ndarray, ticks: np.ndarray, rate: float | None, wait: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The ticks that are settled, with their slow channels. With `wait`, those that a due reading could change stay."""
+        """The settled ticks, with their slow channels. With `wait`, those that a due reading could change stay."""
         values, ticks = np.concatenate([self.kept["values"], values], -1), np.concatenate([self.kept["ticks"], ticks])
         ready = len(ticks)
         if wait and ready:

@@ -213,8 +213,9 @@ def real_array(values: ArrayLike, source: str) -> np.ndarray:
 def as_floats(values: ArrayLike, source: str) -> np.ndarray:
     """Floats with NaN for what is missing, infinities included."""
     array = real_array(values, source)
-    infinite = np.isinf(array)
-    if infinite.any():
+    if array.size > 2**16 and np.isfinite([np.fmin.reduce(array, None), np.fmax.reduce(array, None)]).all():
+        return array
+    if (infinite := np.isinf(array)).any():
         note(f"{source}: {infinite.sum():,} infinite values are treated as missing")
         return np.where(infinite, np.nan, array)
     return array
@@ -251,7 +252,7 @@ def join(recordings: Sequence[Recording], prefixes: Sequence[str], source: str) 
     if any(dated) != all(dated):
         raise InputError(f"only some of the files of {source} have dates, so they cannot be aligned")
     clock = min((part.clock for part in recordings), key=lambda clock: clock.origin or 0)
-    streams, units = [], {}
+    streams, units = [], dict[str, str]()
     for recording, prefix in zip(recordings, prefixes, strict=True):
         delay = 0.0 if clock.origin is None else clock.seconds(recording.clock.origin)
         units |= {f"{prefix}.{name}": unit for name, unit in recording.stated_units.items()}

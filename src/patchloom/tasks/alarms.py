@@ -26,7 +26,7 @@ def runs(flags: np.ndarray, bridge: int = 0) -> tuple[np.ndarray, np.ndarray]:
 
 
 def events(steps: pd.DataFrame, channels: Sequence[str], threshold: float) -> pd.DataFrame:
-    """From the steps that alarm, indexed by their numbers and with a score for each channel, to a row for each event."""
+    """From the steps that alarm, indexed by number and with a score for each channel, to a row for each event."""
     begins = np.diff(steps.index, prepend=-2 * _CALM_STEPS) > _CALM_STEPS
     first, last = np.flatnonzero(begins), np.flatnonzero(np.roll(begins, -1))
     loud = steps.groupby(begins.cumsum())

@@ -59,7 +59,7 @@ def event_network(coding: Coding, layers: dict[str, Any]) -> EventTransformer:
 
 
 def blended(bins: Tensor, targets: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """Each case mixed with its neighbour (Zhang et al., "mixup", 2018). Bins are so many that they are soon memorised."""
+    """Each case mixed with its neighbour (Zhang et al., "mixup", 2018). Else its bins are soon memorised."""
     share, bins = torch.from_numpy(random.random((len(bins), 1))).to(bins), hold_last(bins, bins.isfinite())
     return bins.lerp(bins.roll(1, 0), share[..., None]), targets.float().lerp(targets.roll(1, 0).float(), share.float())
 

@@ -4,13 +4,14 @@ import csv
 import io
 import mmap
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise, starmap
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from clevercsv import Sniffer
@@ -22,6 +23,7 @@ from patchloom.feedback import note
 
 HEAD_LINES = 200
 _HEAD_BYTES = 2**18
+_PART_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,10 @@ class Dialect:
                 for name in table
                 if name not in layout.unused and (layout.kinds[name] or table[name].notna().any())
             ]
-            table, units = table[kept].set_axis(range(len(kept)), axis=1), dict(enumerate(map(units.get, kept)))
+            table, units = (
+                table[kept].set_axis(range(len(kept)), axis=1),
+                {at: units.get(name, "") for at, name in enumerate(kept)},
+            )
         stated = {str(name): unit for name, unit in units.items() if unit}
         table.attrs = {"units": stated, "rate": layout.rate, "start": layout.start, "only_name": layout.only_name}
         return table
@@ -164,13 +169,38 @@ def _parse(
     source: object, content: Any, dialect: Dialect, head: list[str], text_columns: Collection[str], start: int = 0
 ) -> pd.DataFrame:
     """The rows in UTF-8 bytes, from `start` on."""
+    try:
+        table = _rows(source, content, dialect, head, text_columns, start)
+        if not any(
+            kind == "number" and own.kind == "O" for kind, own in zip(dialect.layout.kinds, table.dtypes, strict=True)
+        ):
+            return dialect.labelled(table)
+    except InputError:
+        if (cleaned := _without_restarts(content, dialect, head, start)) is None:
+            raise
+    else:
+        if (cleaned := _without_restarts(content, dialect, head, start)) is None:
+            return dialect.labelled(table)
+    return dialect.labelled(_rows(source, cleaned, dialect, head, text_columns, 0))
+
+
+def _without_restarts(content: Any, dialect: Dialect, head: list[str], start: int) -> bytes | None:
+    """A logger that starts again writes its settings and header again. None if this one did not."""
+    above, delimiter = (
+        [line.strip("\r\n\ufeff").encode() for line in head[: dialect.skipped]],
+        dialect.delimiter.encode(),
+    )
+    words = [line for line in above if re.match(rb"\W*[A-Za-z]", line)]
+    if not words or content.find(words[-1], start) < 0:
+        return None
+    keys = b"|".join({re.escape(line.split(delimiter)[0]) for line in words})
+    return re.sub(rb"(?m)^(?:%b)(?:%b[^\r\n]*)?\r?$" % (keys, re.escape(delimiter)), b"", content[start:])
+
+
+def _rows(
+    source: object, content: Any, dialect: Dialect, head: list[str], text_columns: Collection[str], start: int
+) -> pd.DataFrame:
     layout, delimiter = dialect.layout, dialect.delimiter
-    above = [line.strip("\r\n\ufeff").encode() for line in head[: dialect.skipped]]
-    if layout.names and above[-1][:1].strip(b"0123456789-+") and content.find(above[-1], start) >= 0:
-        # A logger that starts again writes its settings and header again.
-        keys = {re.escape(line.split(delimiter.encode())[0]) for line in above if re.match(rb"\W*[A-Za-z]", line)}
-        again = rb"(?m)^(?:%b)(?:%b[^\r\n]*)?\r?$" % (b"|".join(keys), re.escape(delimiter.encode()))
-        content, start = re.sub(again, b"", content[start:]), 0
     if delimiter == " " and any(_unpadded(line) != line for line in head):
         content, start = _unpadded(content[start:].decode(errors="replace")).encode(), 0
     columns = [str(index) for index in range(len(layout.kinds))]
@@ -192,23 +222,56 @@ def _parse(
             return "skip"
         return "error"
 
-    try:
-        table = arrow_csv.read_csv(
-            pa.py_buffer(content).slice(start),
+    quoted = content.find(b'"', start, start + 2**24) >= 0
+
+    def parse(first: int, last: int) -> pa.Table:
+        return arrow_csv.read_csv(
+            pa.py_buffer(content).slice(first, last - first),
             arrow_csv.ReadOptions(column_names=columns, block_size=max(2**20, 64 * len(columns))),
-            arrow_csv.ParseOptions(
-                delimiter=delimiter, invalid_row_handler=on_odd_row, newlines_in_values=content.find(b'"', start) >= 0
-            ),
+            arrow_csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_odd_row, newlines_in_values=quoted),
             arrow_csv.ConvertOptions(
                 column_types=dict.fromkeys(as_text, pa.string()),
                 null_values=NOT_AVAILABLE,
                 decimal_point=dialect.decimal,
             ),
         )
+
+    try:
+        if (
+            len(content) - start > 2 * _PART_BYTES
+            and not quoted
+            and (frame := _in_parts(content, start, parse)) is not None
+        ):
+            return frame
+        table = parse(start, len(content))
     except pa.ArrowInvalid as error:
         if not dialect.ragged:
             raise InputError(f"{source} has a row that does not fit its {len(columns)} columns: {error}") from error
         settings = {"sep": delimiter, "decimal": dialect.decimal, "dtype": dict.fromkeys(as_text, str)}
         frame = pd.read_csv(io.BytesIO(content[start:]), names=columns, usecols=columns, index_col=False, **settings)
         table = pa.Table.from_pandas(frame.astype(dict.fromkeys(frame.columns[frame.isna().all()], object)))
-    return dialect.labelled(table.to_pandas(split_blocks=True, self_destruct=True))
+    return table.to_pandas(split_blocks=True)
+
+
+def _in_parts(content: Any, start: int, parse: Callable[[int, int], pa.Table]) -> pd.DataFrame | None:
+    """Filling new memory costs as much as parsing, so each part's floats go straight into one array, for good.
+
+    None if a later part is unlike the first.
+    """
+    ends = [content.find(b"\n", at) + 1 or len(content) for at in range(start + _PART_BYTES, len(content), _PART_BYTES)]
+    count, others = 0, list[pa.Table]()
+    for part in starmap(parse, pairwise(sorted({start, *ends, len(content)}))):
+        if not others:
+            schema, floats = part.schema, [field.name for field in part.schema if field.type == pa.float64()]
+            block = np.empty((len(floats), int(1.5 * len(part) * (len(ends) + 1))))  # unused pages cost nothing
+        if part.schema != schema or count + len(part) > block.shape[1]:
+            return None
+        for row, name in zip(block, floats, strict=True):
+            np.concatenate(
+                [chunk.to_numpy(zero_copy_only=False) for chunk in part[name].chunks],
+                out=row[count : count + len(part)],
+            )
+        others.append(part.drop_columns(floats))
+        count += len(part)
+    columns = dict(pa.concat_tables(others).to_pandas().items()) | dict(zip(floats, block[:, :count], strict=True))
+    return pd.DataFrame({name: columns[name] for name in schema.names}, copy=False)

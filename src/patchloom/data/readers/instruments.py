@@ -34,7 +34,7 @@ def read_edf(path: Path) -> Traces:
 
     if path.suffix.lower() == ".bdf":  # 24 bits cannot be mapped
         check_memory(f"reading {path}", 4.0 * path.stat().st_size, "split the file")
-    edf = (
+    edf: Any = (
         edfio.read_bdf(path, header_encoding="latin-1")
         if path.suffix.lower() == ".bdf"
         else edfio.read_edf(path, header_encoding="latin-1")

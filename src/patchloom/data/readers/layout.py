@@ -14,12 +14,20 @@ _NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|inf
 _DATE = re.compile(
     r"\d{1,4}([-/.]\d{1,2}[-/.]\d{1,4}|:\d\d|-\d\d$|[- ][a-z]{3,9}[- ]\d)|[a-z]{3,9} \d\d?,? \d{4}", re.I
 )
-_RATE = r"(?:sampl\w*|data|scan|acq\w*|output data|frame)[ _-]?(?:rate|freq\w*)|samples? ?(?:per |/) ?s\w*|rate|frequency|fs|odr|abtastrate"
-_STEP = r"(?:sampl\w*|time|log\w*|scan|x|h)[ _-]?(?:interval|period|step|incr\w*|resolution)|sampl\w* time|interval|increment|delta[ _]?[xt]|dt"
+_RATE = (
+    r"(?:sampl\w*|data|scan|acq\w*|output data|frame)[ _-]?(?:rate|freq\w*)"
+    r"|samples? ?(?:per |/) ?s\w*|rate|frequency|fs|odr|abtastrate"
+)
+_STEP = (
+    r"(?:sampl\w*|time|log\w*|scan|x|h)[ _-]?(?:interval|period|step|incr\w*|resolution)"
+    r"|sampl\w* time|interval|increment|delta[ _]?[xt]|dt"
+)
 # "Sample rate (kHz): 25.6", "Sample Interval,2e-6", "ActiGraph GT3X at 30 Hz"
 _SETTING = re.compile(
-    rf"(?:(?:^|[\t|,;])[#%/* ]*(?:(?P<rate>{_RATE})|{_STEP})|(?P<worded>\bsampl\w* (?:rate|freq\w*)(?: of| is)?|\bat(?= [\d.]+ ?k?Hz)))"
-    r" *(?:[(\[](?P<before>[^)\]]*)[)\]]|in (?P<spelled>\w+))?[\t :=]*(?P<number>\d*[.,]?\d+(?:e[-+]?\d+)?)(?![\d:])[\t ]?(?P<after>[^\W\d]*)",
+    rf"(?:(?:^|[\t|,;])[#%/* ]*(?:(?P<rate>{_RATE})|{_STEP})"
+    r"|(?P<worded>\bsampl\w* (?:rate|freq\w*)(?: of| is)?|\bat(?= [\d.]+ ?k?Hz)))"
+    r" *(?:[(\[](?P<before>[^)\]]*)[)\]]|in (?P<spelled>\w+))?[\t :=]*"
+    r"(?P<number>\d*[.,]?\d+(?:e[-+]?\d+)?)(?![\d:])[\t ]?(?P<after>[^\W\d]*)",
     re.IGNORECASE,
 )
 _PREFIXES = {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9}

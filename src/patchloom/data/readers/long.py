@@ -51,9 +51,7 @@ def long_recording(
     clock, seconds = read_instants(table, times, options, source)
     numbers, words = parse_numbers(table[value], options)
     if words.any():
-        note(
-            f"{source}: {words.sum():,} readings that are no numbers, such as {table[value].iloc[words.argmax()]!r}, are missing"
-        )
+        note(f"{source}: {words.sum():,} readings such as {table[value].iloc[words.argmax()]!r} are taken as missing")
     numbers = np.array(as_floats(numbers, source))
     codes, keys = pd.factorize(table[variable])
     check_limit(f"variables in {source}", len(keys), MAX_CHANNELS, "is variable the right column?")
@@ -61,7 +59,8 @@ def long_recording(
     order = order[(np.diff(codes[order], prepend=-1) != 0) | (np.diff(seconds[order], prepend=-np.inf) > 0)]
     if (repeats := len(codes) - len(order)) > len(codes) / 4:
         raise InputError(
-            f"{source}: {repeats:,} of {len(codes):,} readings repeat a variable and a time. If they are of several machines or people, give group"
+            f"{source}: {repeats:,} of {len(codes):,} readings repeat a variable and a time. "
+            "If they are of several machines or people, give group"
         )
     if repeats:
         note(f"{source}: {repeats:,} readings repeat a variable and a time; the first of each is kept")

@@ -56,7 +56,9 @@ def training_pieces(
     note(f"{path} is too large to train on whole, so one stretch in {every:,} is used")
 
     def is_new(piece: Recording | pd.DataFrame) -> bool:
-        columns = [] if isinstance(piece, Recording) else [name for name in piece if name.casefold() in text_columns]
+        if isinstance(piece, Recording):
+            return False
+        columns = [name for name in piece if name.casefold() in text_columns]
         labels = {(name, cell) for name in columns for cell in piece[name].dropna().unique()[:50]} - seen
         seen.update(labels)
         return bool(labels) and len(seen) < 50  # past that it is a measurement

@@ -25,7 +25,8 @@ _ANOMALY = re.compile(r"(is[ _]?)?(anomaly|anomalous|outlier|attack|change[ _]?p
 # Wider than what is read as one: such a column is refused by its first odd cell, not dropped as text.
 _LIKE_A_NUMBER = "[-+(]?[0-9.,' \xa0\u202f]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?[-)]?"
 _COUNTER = re.compile(
-    r"(sample|frame|packet|record|scan|line|seq|sequence|count|counter|step|x|n|no|nr|num|number)s?([ _.#].*|count\w*|index|num\w*|no)?"
+    r"(sample|frame|packet|record|scan|line|seq|sequence|count|counter|step|x|n|no|nr|num|number)s?"
+    r"([ _.#].*|count\w*|index|num\w*|no)?"
 )
 
 
@@ -81,7 +82,7 @@ def to_recording(
     chosen = choose_channels(table, candidates, options, source)
     if ignored := [name for name in options.choose(candidates, candidates, source) if name and name not in chosen]:
         note(f"{source}: {listed(ignored)} is not taken as a channel (text, a label, an id or a counter)")
-    values = np.stack([_numbers(table[name], options, source)[rows] for name in chosen])
+    values = _stacked([_numbers(table[name], options, source) for name in chosen], from_file)[:, rows]
     mark_missing(values, list(chosen), options, source, from_file)
     if not named and times and not isinstance(options.channels, dict):  # positions count the channels alone
         chosen = {name: str(place) for place, name in enumerate(chosen)}
@@ -92,6 +93,25 @@ def to_recording(
     named = named or isinstance(options.channels, dict)
     recording = Recording((stream,), clock, source, named, options.lasting(), units)
     return recording, table[list(reserved)].iloc[rows]
+
+
+def _stacked(columns: list[np.ndarray], own: bool) -> np.ndarray:
+    """`np.stack`, but with no copy of columns that are our `own` and are neighbouring rows of one array already."""
+    base = columns[0].base
+    if (
+        own
+        and isinstance(base, np.ndarray)
+        and base.ndim == 2
+        and base.flags.writeable
+        and base.dtype == columns[0].dtype
+    ):
+        first = (columns[0].ctypes.data - base.ctypes.data) // base.strides[0]
+        view = base[first : first + len(columns), : len(columns[0])]
+        if [(row.ctypes.data, row.strides, len(row)) for row in view] == [
+            (each.ctypes.data, each.strides, len(each)) for each in columns
+        ]:
+            return view
+    return np.stack(columns)
 
 
 def choose_channels(

@@ -2,11 +2,13 @@
 
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
 from patchloom.data.clock import Clock, from_timestamps, nominal_rate
@@ -143,7 +145,7 @@ def read_clock(
             if column.dtype.kind in "iuf"
             else 1.0,
         )
-        seconds = raw[rows] * clock.unit
+        seconds = raw[rows] if clock.unit == 1 else raw[rows] * clock.unit
     rate = 1 / clock.calendar_step if clock.calendar else nominal_rate(seconds)
     if rate and options.rate and not same_rate(rate, options.rate):
         note(f"{source}: {name} gives {describe_rate(rate)}, which is used instead of the given rate")
@@ -270,12 +272,15 @@ def parse_dates(column: pd.Series, dates: DateFormat) -> pd.DatetimeIndex:
     text = column.astype("str").str.strip()
     text = text.str.removesuffix(".0") if column.dtype.kind == "f" else text
     form = "ISO8601" if dates.form == "native" else dates.form
+    if form == "ISO8601" and len(text) > 10_000:
+        with suppress(pa.ArrowInvalid):  # Arrow is ten times as fast, but stops at any odd cell
+            return pd.DatetimeIndex(pa.array(text).cast(pa.timestamp("us", "UTC" if dates.zoned else None)).to_pandas())
     return pd.DatetimeIndex(pd.to_datetime(text, format=form, errors="coerce", utc=dates.zoned))
 
 
 def _are_spreadsheet_dates(column: pd.Series, name: str, options: ReadOptions, source: str) -> bool:
     """Days since 1900 lie in the same range as seconds since midnight, so only the name can settle it."""
-    if not column.between(25_000, 60_000).all() or split_unit(name)[1]:
+    if split_unit(name)[1] or not 25_000 <= column.iloc[0] <= 60_000 or not column.between(25_000, 60_000).all():
         return False
     if "date" in name.casefold():
         return True
