@@ -50,7 +50,13 @@ class Dialect:
                 {at: units.get(name, "") for at, name in enumerate(kept)},
             )
         stated = {str(name): unit for name, unit in units.items() if unit}
-        table.attrs = {"units": stated, "rate": layout.rate, "start": layout.start, "only_name": layout.only_name}
+        table.attrs = {
+            "text": True,
+            "units": stated,
+            "rate": layout.rate,
+            "start": layout.start,
+            "only_name": layout.only_name,
+        }
         return table
 
 

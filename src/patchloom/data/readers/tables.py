@@ -16,7 +16,7 @@ from patchloom.data.recording import Recording, Stream, as_samples
 from patchloom.errors import MAX_CHANNELS, InputError, check_limit, listed
 from patchloom.feedback import note
 
-_STATED = ("named", "units", "rate", "start", "only_name")  # what a file's settings say, in a table's attrs
+_STATED = ("named", "text", "units", "rate", "start", "only_name")  # what a file's settings say, in a table's attrs
 _SENTINELS = (-9999.0, -999.0, -200.0)
 _NOT_A_SENSOR = re.compile(
     r"|unnamed: \d+|id|.*[ _.-]id|index|idx|#|row|labels?|class|subject|person|participant|patient|user|group"
@@ -25,7 +25,7 @@ _ANOMALY = re.compile(r"(is[ _]?)?(anomaly|anomalous|outlier|attack|change[ _]?p
 # Wider than what is read as one: such a column is refused by its first odd cell, not dropped as text.
 _LIKE_A_NUMBER = "[-+(]?[0-9.,' \xa0\u202f]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?[-)]?"
 _COUNTER = re.compile(
-    r"(sample|frame|packet|record|scan|line|seq|sequence|count|counter|step|x|n|no|nr|num|number)s?"
+    r"(sample|frame|packet|record|scan|line|seq|sequence|count|counter|step|n|no|nr|num|number)s?"
     r"([ _.#].*|count\w*|index|num\w*|no)?"
 )
 

@@ -50,9 +50,9 @@ def time_columns(table: pd.DataFrame, options: ReadOptions, source: str) -> list
     named = [name for name in head if name not in dated and _counts_time(name, head)]
     # Dates that repeat are coarser than a column of seconds beside them.
     found = named + dated if named and dated and head[dated[0]].head(100).duplicated().mean() > 0.2 else dated + named
-    found.sort(
-        key=lambda name: name in named and not _TIME_NAME.fullmatch(split_unit(name)[0].casefold()) and bool(dated)
-    )
+    found.sort(key=lambda name: name in named and not _TIME_NAME.fullmatch(split_unit(name)[0].casefold()))
+    if not found and _looks_like_a_clock(head):
+        found = [head.columns[0]]
     parts = [name for part in _DATE_PARTS for name in head if name.casefold().lstrip("#") in part]
     if not dated and _are_date_parts(parts):
         found = parts + [name for name in found if name not in parts]
@@ -78,21 +78,32 @@ def _counts_time(name: str, table: pd.DataFrame) -> bool:
         return True
     if column.dtype.kind not in "iuf" or (plain and unit and not unit_seconds(unit)):
         return False
-    first = name == table.columns[0] and len(table.columns) > 1
-    if not (plain or first or _TIME_WORD.search(base)):
-        return False
     # "T" is as often a temperature, and "run time" a measurement: each is the time only if it keeps rising.
-    values = column.dropna().to_numpy(np.float64)
-    steps = np.diff(values)
-    if (steps > 0).sum() < max(1, 0.9 * len(steps)):
+    hinted = _TIME_WORD.search(base) or (name == table.columns[0] and unit and unit_seconds(unit))
+    return bool(plain or (hinted and len(column) > 4 and len(table.columns) > 1)) and _rises(column)
+
+
+def _rises(column: pd.Series) -> bool:
+    steps = np.diff(column.dropna().to_numpy(np.float64))
+    return (steps > 0).sum() >= max(1, 0.9 * len(steps))
+
+
+def _looks_like_a_clock(table: pd.DataFrame) -> bool:
+    """A first column with no telling name must be Unix time, or rise as evenly as only a clock does."""
+    if (
+        table.shape[1] < 2
+        or len(table) < 5
+        or (column := table.iloc[:, 0]).dtype.kind not in "iuf"
+        or not _rises(column)
+    ):
         return False
-    if plain or (len(steps) > 3 and _TIME_WORD.search(base)) or (first and unit and unit_seconds(unit)):
+    name, values = table.columns[0].casefold(), column.dropna().to_numpy(np.float64)
+    if re.fullmatch(r"x[ _-]?(axis|value)", name):
         return True
-    # A first column with no telling name must be Unix time, or rise as evenly as only a clock does.
-    nameless = not table.attrs.get("named", True) or re.fullmatch(r"x([ _-]?(axis|value))?", base.casefold())
-    even = np.abs(steps / np.median(steps) - 1).max() < 0.05 and np.median(steps) != 1
+    steps = np.diff(values)
+    even = np.abs(steps / np.median(steps) - 1).max() < 0.05 and (values % 1).any()
     unix = any(8e8 < values[0] / scale < 3e9 for scale in _EPOCH_UNITS.values())
-    return bool(nameless and len(steps) > 3 and (unix or (even and (values % 1).any()) or "value" in base.casefold()))
+    return bool((name == "x" or not table.attrs.get("named", True)) and (unix or (even and table.attrs.get("text"))))
 
 
 def _are_date_parts(columns: list[str]) -> bool:
