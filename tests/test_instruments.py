@@ -186,3 +186,27 @@ def test_inspect_finds_gaps_and_periods_and_suggests_a_patch(cli, tmp_path):
     (tmp_path / "b.csv").touch()
     status, output, errors = cli("inspect", tmp_path)
     assert (status, "hiss" in output, "b.csv is empty" in errors) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["2,105.5", "(3.25)", "#DIV/0!"],
+        ["2.105,5", "3,25-", "#N/A"],
+        ["2\xa0105,5", "-3,25", ""],
+        ["2'105.5", "\u2212\uff13.\uff12\uff15", "#REF!"],
+    ],
+)
+def test_numbers_as_spreadsheets_format_them(tmp_path, cells):
+    rows = [f"{row}\t{cell}\n" for row, cell in enumerate(cells)]
+    (tmp_path / "a.tsv").write_text("".join(["time\tp\n", *rows, "Total\t2102\n"]), encoding="utf-8")
+    np.testing.assert_array_equal(read(tmp_path / "a.tsv")["p"], [2105.5, -3.25, np.nan])
+
+
+def test_thousands_in_a_manifests_bounds(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros(3000))
+    (manifest := tmp_path / "list.csv").write_text("path;start;end;label\na.npy;0;1 000;a\na.npy;2 000;3 000;b\n")
+    assert patchloom.read_dataset(manifest).segments["end"].tolist() == [1000, 3000]
+    manifest.write_text(manifest.read_text().replace(" ", "."))
+    with pytest.raises(InputError, match="may be thousands or seconds"):
+        patchloom.read_dataset(manifest)

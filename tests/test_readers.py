@@ -226,7 +226,7 @@ def test_dashes_in_a_row_of_units(file):
     assert read(file("time,a,b\n,-,bar\n0,1,2\n1,3,4\n")).units == {"a": None, "b": "bar"}
 
 
-@pytest.mark.parametrize("cell", ["(1.5)", "1.5-", "1\xa0283.5"])
+@pytest.mark.parametrize("cell", ["1.5.2", "(1.5", "12 34"])
 def test_a_column_of_oddly_spelled_numbers_is_refused_not_dropped(file, cell):
     with pytest.raises(InputError, match=r"b holds .* not a plain number"):
         read(file("a,b\n" + f"0.5,{cell}\n" * 4))

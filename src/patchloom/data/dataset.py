@@ -161,6 +161,10 @@ def _rows(recording: Recording, bounds: pd.Series, default: int) -> np.ndarray:
 
 
 def _row(recording: Recording, bound: Any) -> int:
+    if isinstance(bound, str) and re.fullmatch(r"[1-9]\d{0,2}([.,' ]\d{3})+", bound):
+        if bound.count(".") == 1:
+            raise InputError(f"the bound {bound} in {recording.source} may be thousands or seconds; write it in full")
+        return int(re.sub(r"\D", "", bound))
     if isinstance(bound, int | float) or re.fullmatch(r"\s*-?[\d.]+\s*", str(bound)):
         if not re.fullmatch(r"-?\d+", label_key(bound)):
             raise InputError(f"the bound {bound} in {recording.source} is not a sample; for seconds write '{bound}s'")

@@ -3,6 +3,7 @@
 import math
 import re
 from functools import lru_cache
+from unicodedata import normalize
 
 _BRACKETED = re.compile(r"(.*?\S)\s*[(\[]([^()\[\]]+)[)\]]")
 
@@ -58,7 +59,7 @@ def split_unit(header: str) -> tuple[str, str | None]:
 @lru_cache(4096)
 def name_key(name: str) -> str:
     """The same for a channel's name in any letter case, spacing or unit."""
-    return re.sub(r"[\s_]+", " ", split_unit(name)[0]).casefold()
+    return re.sub(r"[\s_]+", " ", normalize("NFC", split_unit(name)[0])).casefold()
 
 
 def is_known(unit: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -80,7 +81,9 @@ def typed(column: pd.Series) -> pd.Series:
         return column
     keys = {value: label_key(value) for value in column.unique()}
     whole = all(key.lstrip("-").isdecimal() and len(key) < 19 and str(int(key)) == key for key in keys.values())
-    return column.map(keys).astype(np.int64) if whole else column
+    # An accent may be spelled as a character of its own, which must not make another class.
+    composed = {value: normalize("NFC", value) if isinstance(value, str) else value for value in keys}
+    return column.map(keys).astype(np.int64) if whole else column.map(composed)
 
 
 def as_dataset(X: Any, y: Any = None, groups: Any = None) -> Dataset:
@@ -185,7 +188,7 @@ def _read_file(
     if is_archive(file):
         cases, labels = read_archive(file)
         data = Dataset([_archive_case(case, options, f"{file}, case {i}") for i, case in enumerate(cases)], labels)
-    elif is_manifest(table := read_table(file, ["path", *map(str.casefold, as_text)])):
+    elif is_manifest(table := read_table(file, ["path", "start", "end", "at", *map(str.casefold, as_text)])):
         data = read_manifest(file, table, *columns(table, str(file)), options, annotated)
     else:
         return _labelled_table(table, *columns(table, str(file)), options, str(file), from_file=True)

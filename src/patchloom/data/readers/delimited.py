@@ -24,6 +24,7 @@ from patchloom.feedback import note
 HEAD_LINES = 200
 _HEAD_BYTES = 2**18
 _PART_BYTES = 2**25
+_FOOTER = re.compile(rb'[\r\n]"?(grand total|totals?|sum|average)"?:?[,;\t|][^\r\n]*\s*\Z', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -228,6 +229,12 @@ def _rows(
             return "skip"
         return "error"
 
+    end = len(content)
+    # Unless that word is one of the first column's own, as the name of a variable may be.
+    footer = _FOOTER.search(content, max(start, end - 2**16))
+    if footer and content.find(footer[1], start, footer.start()) < 0:
+        note(f"{source}: the summary at the end, {footer[1].decode()!r}, is left out")
+        end = footer.start() + 1
     quoted = content.find(b'"', start, start + 2**24) >= 0
 
     def parse(first: int, last: int) -> pa.Table:
@@ -246,10 +253,10 @@ def _rows(
         if (
             len(content) - start > 2 * _PART_BYTES
             and not quoted
-            and (frame := _in_parts(content, start, parse)) is not None
+            and (frame := _in_parts(content, start, end, parse)) is not None
         ):
             return frame
-        table = parse(start, len(content))
+        table = parse(start, end)
     except pa.ArrowInvalid as error:
         if not dialect.ragged:
             raise InputError(f"{source} has a row that does not fit its {len(columns)} columns: {error}") from error
@@ -259,14 +266,14 @@ def _rows(
     return table.to_pandas(split_blocks=True)
 
 
-def _in_parts(content: Any, start: int, parse: Callable[[int, int], pa.Table]) -> pd.DataFrame | None:
+def _in_parts(content: Any, start: int, end: int, parse: Callable[[int, int], pa.Table]) -> pd.DataFrame | None:
     """Filling new memory costs as much as parsing, so each part's floats go straight into one array, for good.
 
     None if a later part is unlike the first.
     """
-    ends = [content.find(b"\n", at) + 1 or len(content) for at in range(start + _PART_BYTES, len(content), _PART_BYTES)]
+    ends = [content.find(b"\n", at, end) + 1 or end for at in range(start + _PART_BYTES, end, _PART_BYTES)]
     count, others = 0, list[pa.Table]()
-    for part in starmap(parse, pairwise(sorted({start, *ends, len(content)}))):
+    for part in starmap(parse, pairwise(sorted({start, *ends, end}))):
         if not others:
             schema, floats = part.schema, [field.name for field in part.schema if field.type == pa.float64()]
             block = np.empty((len(floats), int(1.5 * len(part) * (len(ends) + 1))))  # unused pages cost nothing

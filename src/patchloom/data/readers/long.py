@@ -47,9 +47,16 @@ def long_recording(
     if not (times := time_columns(table, options, source)):
         raise InputError(f"{source} has a row for each reading of {variable}, but no time column; name it with time")
     used = np.flatnonzero(table[variable].notna())
+    if not len(used):
+        raise InputError(f"{source}: {variable} is empty, so the readings have no names")
     table = table.iloc[used] if len(used) < len(table) else table
     clock, seconds = read_instants(table, times, options, source)
     numbers, words = parse_numbers(table[value], options)
+    if words.any() and (misspelled := table[value][words].astype("str").str.match(r"[-+(]?[.,]?\d")).any():
+        row = misspelled.idxmax()
+        raise InputError(
+            f"{source}: {value} holds {table[value][row]!r} in row {row + 1:,}, which is not a plain number"
+        )
     if words.any():
         note(f"{source}: {words.sum():,} readings such as {table[value].iloc[words.argmax()]!r} are taken as missing")
     numbers = np.array(as_floats(numbers, source))

@@ -8,6 +8,7 @@ import pandas as pd
 from patchloom.data.dataset import Dataset, annotated_segments
 from patchloom.data.readers.options import ReadOptions, find_column
 from patchloom.data.readers.recordings import as_recording
+from patchloom.data.readers.tables import parse_numbers
 from patchloom.errors import InputError, check_positive, listed
 
 COLUMNS = ("path", "start", "end", "at", "rate", "rpm")
@@ -54,5 +55,9 @@ def read_manifest(
 
 
 def _numbers(rows: pd.DataFrame, column: str, file: Path) -> list[float]:
-    values = rows[column].dropna().unique() if column in rows else []
-    return [check_positive(f"{column} in {file}", value) for value in values]
+    if column not in rows:
+        return []
+    cells = rows[column].dropna().drop_duplicates()
+    numbers = parse_numbers(cells, ReadOptions())[0]
+    spelled = [cell if pd.isna(number) else number for cell, number in zip(cells, numbers, strict=True)]
+    return [check_positive(f"{column} in {file}", value) for value in dict.fromkeys(spelled)]

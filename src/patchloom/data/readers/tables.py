@@ -17,6 +17,8 @@ from patchloom.errors import MAX_CHANNELS, InputError, check_limit, listed
 from patchloom.feedback import note
 
 _STATED = ("named", "text", "units", "rate", "start", "only_name")  # what a file's settings say, in a table's attrs
+_SPREADSHEET_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
+_PLAIN = str.maketrans("\xa0\uff08\uff09\uff3b\uff3d", " ()[]")  # a no-break space, and full-width brackets
 _SENTINELS = (-9999.0, -999.0, -200.0)
 _NOT_A_SENSOR = re.compile(
     r"|unnamed: \d+|id|.*[ _.-]id|index|idx|#|row|labels?|class|subject|person|participant|patient|user|group"
@@ -42,14 +44,14 @@ def tidy(data: Any, source: str) -> pd.DataFrame:
     }
     check_limit(f"columns in {source}", table.shape[1], MAX_CHANNELS, "a table has a row per instant: transpose it?")
     named = list(table.columns) != list(range(table.shape[1]))
-    table = table.set_axis([str(name).strip() for name in table.columns], axis=1)
+    table = table.set_axis([str(name).translate(_PLAIN).strip() for name in table.columns], axis=1)
     index = table.index
     timed = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex)
     if (timed or any(index.names)) and not set(index.names) & set(table.columns):
         table = table.rename_axis(index.name or "time").reset_index() if timed else table.reset_index()
     table = table.reset_index(drop=True)
     for position in np.flatnonzero([isinstance(kind, pd.StringDtype) for kind in table.dtypes]):
-        text = table.iloc[:, position].str.strip()
+        text = table.iloc[:, position].str.replace("\xa0", " ").str.strip()
         table.isetitem(position, text.mask(text == ""))
     if "" in table.columns:
         table = table.loc[:, (table.columns != "") | table.notna().any().to_numpy()]
@@ -162,8 +164,8 @@ def _is_sensor(name: str, table: pd.DataFrame, options: ReadOptions) -> bool:
 
 
 def _cells(column: pd.Series, options: ReadOptions) -> pd.Series:
-    text = column.astype("str").str.strip().str.replace("−", "-")
-    return text.mask(text.isin([*NOT_AVAILABLE, *map(str, as_list(options.missing))]))
+    text = column.astype("str").str.normalize("NFKC").str.strip().str.replace("−", "-")
+    return text.mask(text.isin([*NOT_AVAILABLE, *_SPREADSHEET_ERRORS, *map(str, as_list(options.missing))]))
 
 
 def parse_numbers(column: pd.Series, options: ReadOptions) -> tuple[np.ndarray, np.ndarray]:
@@ -172,8 +174,17 @@ def parse_numbers(column: pd.Series, options: ReadOptions) -> tuple[np.ndarray, 
         kind = np.float32 if column.dtype == np.float32 else np.float64
         return column.to_numpy(kind, na_value=np.nan), np.zeros(len(column), bool)
     text = _cells(column, options).replace({"True": "1", "true": "1", "False": "0", "false": "0"})
-    if text.str.fullmatch(r"-?(0|\d{4,}),\d+|-?\d+,(\d\d?|\d{4,})").any():  # commas that cannot mark thousands
-        text = text.str.replace(",", ".")
+    text = text.str.replace(r"^\((.+)\)$|^([\d.,' ]+)-$", r"-\1\2", regex=True)  # as accountants write negatives
+    text = text.mask(text.str.fullmatch(r"-?\d{1,3}([ ']\d{3})+([.,]\d+)?"), text.str.replace(r"[ ']", "", regex=True))
+    # A comma marks decimals or thousands only where some cell leaves no doubt.
+    if text.str.fullmatch(r"-?(0|\d{4,}),\d+|-?\d+,(\d\d?|\d{4,})|-?\d{1,3}(\.\d{3})+,\d+").any():
+        text = (
+            text.str.replace(r"\.(\d{3})", r"\1", regex=True)
+            .where(text.str.contains(","), text.mask(text.str.contains(r"\.\d{3}$"), "?"))
+            .str.replace(",", ".")
+        )
+    elif text.str.fullmatch(r"-?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})").any():
+        text = text.str.replace(r",(\d{3})", r"\1", regex=True)
     numbers = pd.to_numeric(text, errors="coerce")
     return numbers.to_numpy(np.float64, na_value=np.nan), (numbers.isna() & text.notna()).to_numpy()
 

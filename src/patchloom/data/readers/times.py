@@ -295,7 +295,7 @@ def _are_spreadsheet_dates(column: pd.Series, name: str, options: ReadOptions, s
         return False
     if "date" in name.casefold():
         return True
-    per_day = 1 / (column.diff().median() or 1)
+    per_day = 1 / (column.head(10_000).drop_duplicates().diff().median() or 1)
     if not options.rate and np.isclose(per_day, [24, 48, 96, 144, 288, 1440, 86_400], rtol=0.002).any():
         raise InputError(
             f"{source}: {column.iloc[0]} in {name} may be a spreadsheet date or seconds; name the column 'date' or "
