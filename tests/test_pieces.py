@@ -59,9 +59,10 @@ def test_pieces_give_what_the_whole_file_gives(cli, detector_folder, shrink, tmp
         assert_same_rows(got, expected)
 
 
-def test_a_forecast_needs_only_the_end(cli, forecaster, shrink, tmp_path, monkeypatch):
+@pytest.mark.parametrize("dropped", [[], ["date"]])
+def test_a_forecast_needs_only_the_end(cli, forecaster, shrink, tmp_path, monkeypatch, dropped):
     forecaster.save(tmp_path / "model")
-    seasons(4000).to_csv(path := tmp_path / "a.csv", index=False)
+    seasons(4000).drop(columns=dropped).to_csv(path := tmp_path / "a.csv", index=False)
     whole = cli("predict", tmp_path / "model", path)[1]
     shrink()
     monkeypatch.setattr(pieces, "PIECE_BYTES", 35_000)
@@ -78,7 +79,7 @@ def test_fit_takes_stretches_of_a_large_file_and_misses_no_class(cli, shrink, tm
         "fit", "classify", path, "--label", "state", "--window", 32, "--steps", 60, "--out", tmp_path / "model"
     )
     model = patchloom.load(tmp_path / "model")
-    assert (status, "too large to train on whole" in errors, model.class_list_) == (0, True, ["high", "low", "rare"])
+    assert (status, "too large to hold whole" in errors, model.class_list_) == (0, True, ["high", "low", "rare"])
     rows = model.annotate(path)
     assert len(rows) == (12_000 - 32) // 16 + 1
     assert (rows["label"] == table["state"].to_numpy()[16::16][: len(rows)]).mean() > 0.85

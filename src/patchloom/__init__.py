@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from patchloom.tasks.optimizing import optimize
     from patchloom.tasks.regressor import Regressor
     from patchloom.tasks.similarity import similar
+    from patchloom.tasks.sweeps import sweep
 
 __version__ = "0.1.0"
 
@@ -51,6 +52,7 @@ __all__ = [
     "read",
     "read_dataset",
     "similar",
+    "sweep",
 ]
 
 _HOMES = {
@@ -73,6 +75,7 @@ _HOMES = {
     "read": "data.readers.recordings",
     "read_dataset": "data.readers.datasets",
     "similar": "tasks.similarity",
+    "sweep": "tasks.sweeps",
 }
 
 

@@ -1,6 +1,7 @@
 """The error for mistakes that a user can mend, and the stated limits."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 MAX_CHANNELS = 16_384
@@ -40,6 +41,11 @@ def check_positive(name: str, value: Any) -> float:
 def check_limit(what: str, count: int, limit: int, remedy: str) -> None:
     if count > limit:
         raise InputError(f"{count:,} {what} is over the limit of {limit:,}; {remedy}")
+
+
+def check_picture_name(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"{path} must end in .png, .svg or .pdf")
 
 
 def check_memory(what: str, size: float, remedy: str) -> None:

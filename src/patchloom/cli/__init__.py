@@ -9,7 +9,7 @@ import sys
 import typer
 
 from patchloom import __version__
-from patchloom.cli import demo, evaluate, export, fit, inspect, photos, predict, similar, stream
+from patchloom.cli import demo, evaluate, explain, export, fit, inspect, photos, predict, similar, stream, sweep
 from patchloom.cli.terminal import NoteHandler, tell
 from patchloom.errors import InputError
 from patchloom.feedback import logger
@@ -27,7 +27,7 @@ app.add_typer(fit.app, name="fit")
 app.command()(predict.predict)
 app.command()(evaluate.evaluate)
 app.command("embed", help="Write a vector for each photo, case or window.")(predict.predict)
-for command in similar.similar, photos.explain, stream.stream, photos.optimize, export.export:
+for command in similar.similar, explain.explain, stream.stream, sweep.sweep, photos.optimize, export.export:
     app.command()(command)
 
 

@@ -4,6 +4,7 @@ import typer
 
 import patchloom
 from patchloom.cli import options
+from patchloom.cli.output import check_report
 from patchloom.cli.terminal import exit_if_unread, print_evaluation
 
 
@@ -22,8 +23,10 @@ def evaluate(
     precision: options.Precision = "auto",
     device: options.Device = "auto",
     json: options.Json = False,
+    report: options.Report = None,
 ) -> None:
     """Score a model on data with known answers, beside a simple baseline."""
+    check_report(report)
     loaded = patchloom.load(model, precision=precision, device=device)
     result = patchloom.evaluate(
         loaded,
@@ -32,4 +35,6 @@ def evaluate(
         **options.reading(command.params),
     )
     print_evaluation(result, json)
+    if report is not None:
+        result.report(report, model)
     exit_if_unread(result.unread)

@@ -10,6 +10,7 @@ from typer import Option
 
 import patchloom
 from patchloom.cli import options
+from patchloom.cli.output import check_report
 from patchloom.cli.terminal import exit_if_unread, print_evaluation, tell
 from patchloom.errors import InputError, listed
 
@@ -47,10 +48,10 @@ def fit_windows(
     group: options.Group = None,
     window: Annotated[str, Option(help=f"What one answer sees. {_LENGTH}")] = "auto",
     hop: Annotated[str, Option(help="From one window to the next; auto is half a window.")] = "auto",
-    classes: Annotated[str | None, Option(help="Labels to keep: 'walk,run'. 'walk=move,run=move' merges.")] = None,
-    background: Annotated[str | None, Option(help="A class for unlabelled time.")] = None,
+    classes: options.Classes = None,
+    background: options.Background = None,
     test: Test = None,
-    test_groups: Annotated[str | None, Option(help="Score on these groups: '2,4'.")] = None,
+    test_groups: options.TestGroups = None,
     folds: Annotated[int | None, Option(help="Score by cross-validation.")] = None,
     refit: Refit = None,
     channels: options.Channels = None,
@@ -83,8 +84,9 @@ def fit_windows(
     device: options.Device = "auto",
     progress: options.Progress = None,
     json: options.Json = False,
+    report: options.Report = None,
 ) -> None:
-    _check_out(out)
+    _check_out(out, report)
     from patchloom.data.photos import as_photos, holds_photos
 
     ways = {"test_groups": options.split_list(test_groups), "folds": folds}
@@ -101,6 +103,7 @@ def fit_windows(
             "test",
             "refit",
             "json",
+            "report",
             *ways,
             *patchloom.ImageClassifier().get_params(),
         }
@@ -111,7 +114,7 @@ def fit_windows(
         test_photos = as_photos(test, label=label, group=group) if test else None
         tell(f"{len(photos):,} photos in {photos.table['label'].nunique():,} classes")
         photo_fitter = _fitter(patchloom.ImageClassifier, command.params, test=test_photos, **ways)
-        run(photo_fitter, lambda: photo_fitter.photos(photos), [], out, json)
+        run(photo_fitter, lambda: photo_fitter.photos(photos), [], out, json, report)
         return
     _refuse(changed & for_photos, "photos, but these are recordings")
     labelling = options.given(label=label, group=group, classes=options.list_or_mapping(classes), background=background)
@@ -124,7 +127,7 @@ def fit_windows(
     tell(f"{len(dataset):,} cases in {len(dataset.recordings):,} recordings")
     kind = patchloom.Classifier if command.info_name == "classify" else patchloom.Regressor
     fitter = _fitter(kind, command.params, test=held_out, **ways)
-    run(fitter, lambda: fitter.windows(dataset), dataset.recordings[0].channels, out, json)
+    run(fitter, lambda: fitter.windows(dataset), dataset.recordings[0].channels, out, json, report)
 
 
 @app.command("forecast", help="Forecast every channel of a series.")
@@ -157,15 +160,16 @@ def fit_forecaster(
     device: options.Device = "auto",
     progress: options.Progress = None,
     json: options.Json = False,
+    report: options.Report = None,
 ) -> None:
-    _check_out(out)
+    _check_out(out, report)
     from patchloom.data.readers.options import ReadOptions
     from patchloom.data.readers.recordings import as_recordings
 
     reading = ReadOptions(**options.reading(command.params))
     recordings, held_out = as_recordings(data, reading), as_recordings(test, reading) if test else None
     fitter = _fitter(patchloom.Forecaster, command.params, test=held_out)
-    run(fitter, lambda: fitter.forecasts(recordings), recordings[0].channels, out, json)
+    run(fitter, lambda: fitter.forecasts(recordings), recordings[0].channels, out, json, report)
 
 
 @app.command("detect", help="Learn normal running, to raise alarms at anything else.")
@@ -201,8 +205,9 @@ def fit_detector(
     device: options.Device = "auto",
     progress: options.Progress = None,
     json: options.Json = False,
+    report: options.Report = None,
 ) -> None:
-    _check_out(out)
+    _check_out(out, report)
     from patchloom.data.readers.datasets import read_faults
 
     reading = options.reading(command.params)
@@ -215,6 +220,7 @@ def fit_detector(
         dataset.recordings[0].channels,
         out,
         json,
+        report,
     )
 
 
@@ -223,10 +229,11 @@ def _refuse(names: set[str], what: str) -> None:
         raise InputError(f"{listed(sorted('--' + name.replace('_', '-') for name in names))} is for {what}")
 
 
-def _check_out(out: Path) -> None:
+def _check_out(out: Path, report: Path | None) -> None:
     from patchloom.store.folder import check_destination
 
     check_destination(out)
+    check_report(report)
 
 
 def _fitter(kind: Any, arguments: dict[str, Any], **ways: Any) -> "Fitter":
@@ -236,7 +243,14 @@ def _fitter(kind: Any, arguments: dict[str, Any], **ways: Any) -> "Fitter":
     return Fitter(model, Protocol(refit=arguments["refit"], **ways))
 
 
-def run(fitter: "Fitter", fit: Callable[[], "Evaluation"], channels: list[str], out: Path, as_json: bool) -> None:
+def run(
+    fitter: "Fitter",
+    fit: Callable[[], "Evaluation"],
+    channels: list[str],
+    out: Path,
+    as_json: bool,
+    report: Path | None,
+) -> None:
     """Fit, save and report. Ctrl-C saves the best weights so far, but never over a finished model."""
     if channels:
         tell(f"channels: {listed(channels, 40)}")
@@ -261,4 +275,6 @@ def run(fitter: "Fitter", fit: Callable[[], "Evaluation"], channels: list[str], 
     data = "normal running" if model.kind == "detector" else "data"
     refitted = f"then refitted on all the {data}" if fitter.protocol.refits else "the very model scored, not refitted"
     print_evaluation(result, as_json, f"Saved {out} ({refitted})")
+    if report is not None:
+        result.report(report, f"{out.resolve().name}: {model.describe()}")
     exit_if_unread(result.unread)

@@ -9,6 +9,7 @@ from typer import Option
 
 import patchloom
 from patchloom.cli import options
+from patchloom.cli.output import check_picture
 from patchloom.cli.terminal import exit_if_unread, printable
 from patchloom.errors import InputError
 
@@ -33,14 +34,13 @@ def inspect(
     from patchloom.data.readers.files import find_recordings
     from patchloom.data.readers.options import ReadOptions
     from patchloom.data.readers.recordings import read_joined
-    from patchloom.store.atomic import check_writable
 
     files, reading, unread = find_recordings(data), options.reading(command.params), []
     sources: list[object] = [read_joined(files, ReadOptions(**reading), data[0])] if join else [*files]
     if plot is not None:
         if len(sources) > 1:
             raise InputError(f"--plot draws one recording, but there are {len(sources):,}; name one, or give --join")
-        check_writable(plot)
+        check_picture(plot)
     for source in sources:
         try:
             found = patchloom.inspect(source, rpm=rpm, **reading)

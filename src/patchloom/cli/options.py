@@ -10,12 +10,16 @@ Data = Annotated[list[str], Argument(help="Files, folders or globs.", show_defau
 Out = Annotated[Path | None, Option(help="A .csv, .parquet or .jsonl file. Default: CSV on standard output.")]
 ModelOut = Annotated[Path, Option(help="The model folder to write.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the score as JSON.")]
+Report = Annotated[Path | None, Option(help="Also write the score, with a picture, as this HTML file.")]
 Device = Annotated[str, Option(help="auto (a GPU when there is one), cpu or cuda.")]
 Precision = Annotated[str, Option(help="For images: auto (16-bit where the processor has it) or float32.")]
 Progress = Annotated[bool | None, Option(help="Show progress bars. Default: on a terminal.", show_default=False)]
 
 Label = Annotated[str | None, Option(help="The column of labels.")]
 Group = Annotated[str | None, Option(help="The column that names the machine or person; never split across.")]
+Classes = Annotated[str | None, Option(help="Labels to keep: 'walk,run'. 'walk=move,run=move' merges.")]
+Background = Annotated[str | None, Option(help="A class for unlabelled time.")]
+TestGroups = Annotated[str | None, Option(help="Score on these groups: '2,4'.")]
 Normal = Annotated[
     str | None, Option(help="For a detector: the labels that are no fault. Default: 0, normal, ok, healthy.")
 ]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from patchloom.cli.terminal import printable
-from patchloom.errors import InputError, listed
+from patchloom.errors import InputError, check_picture_name, listed
 from patchloom.store import MADE_BY
 from patchloom.store.atomic import check_writable, publishing
 
@@ -34,6 +34,19 @@ def check_output(out: Path | None, inputs: Iterable[str | Path]) -> None:
     if out.exists() and any(Path(path).exists() and out.samefile(path) for path in inputs):
         raise InputError(f"--out {out} is one of the inputs, and would be overwritten")
     check_writable(out)
+
+
+def check_picture(path: Path | None) -> None:
+    if path is not None:
+        check_picture_name(path)
+        check_writable(path)
+
+
+def check_report(path: Path | None) -> None:
+    if path is not None:
+        if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+            raise InputError(f"--report {path} must be a file that ends in .html")
+        check_writable(path)
 
 
 def write_tables(tables: Iterable["pd.DataFrame"], out: Path | None, maker: str | None = None) -> None:

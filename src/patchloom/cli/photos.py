@@ -1,7 +1,6 @@
-"""The commands for photos alone, `explain` and `optimize`, and `predict` and `embed` on them."""
+"""`patchloom optimize`, and `predict` and `embed` on photos."""
 
 import json as json_module
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,13 +26,13 @@ def answer(model: Any, files: list[Path], out: Path | None, embed: bool, top_k: 
     if out is None:
         if resume:
             raise InputError("--resume needs --out, the file that was being written")
-        return _write(columns, compute(files), None, len(files))
+        return write_with_errors(columns, compute(files), None, len(files))
     maker, error = model.identity(), list(columns).index("error")
     journal = Journal(out.with_name(f"{out.name}.partial"), [maker, model.precision, list(columns)], resume)
     finished = False
     try:
         rows = journal.rows(files, compute, failed=lambda row: row[error] is not None)
-        _write(columns, rows, out, len(files), maker)
+        write_with_errors(columns, rows, out, len(files), maker)
         finished = True
     except typer.Exit:
         finished = True
@@ -45,7 +44,7 @@ def answer(model: Any, files: list[Path], out: Path | None, embed: bool, top_k: 
         journal.close(finished)
 
 
-def _write(
+def write_with_errors(
     columns: dict[str, str], rows: Iterator[Sequence[Any]], out: Path | None, count: int, maker: str | None = None
 ) -> None:
     failed, error = 0, list(columns).index("error")
@@ -62,51 +61,6 @@ def _write(
     if failed:
         tell(f"{failed:,} of {count:,} files could not be read")
         raise typer.Exit(1)
-
-
-def explain(
-    model: options.Model,
-    data: options.Data,
-    out: Annotated[Path, Option(help="The folder for the pictures.", show_default=False)],
-    label: Annotated[str | None, Option(help="The class to explain. Default: each photo's own.")] = None,
-    progress: options.Progress = None,
-) -> None:
-    """Show on each photo which parts decided its label."""
-    from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files
-    from patchloom.feedback import tracked
-    from patchloom.store.atomic import check_writable
-    from patchloom.tasks.loading import load_image_model
-
-    loaded = load_image_model(model)
-    if label is not None:
-        loaded.class_index(label)
-    if out.is_file():
-        raise InputError(f"--out {out} is a file; name a folder")
-    check_writable(out)
-    files = sorted(
-        {file for file in find_files(data, IMAGE_SUFFIXES) if not file.name.endswith(".explained.jpg")}, key=str
-    )
-    if not files:
-        raise InputError("these files are all explanations; name the photos themselves")
-    root = os.path.commonpath([os.path.abspath(file.parent) for file in files])
-
-    def row(file: Path) -> tuple[Any, ...]:
-        try:
-            explanation = loaded.explain(file, label)
-        except InputError as error:
-            return str(file), None, None, None, str(error)
-        explanation.save(picture := out / f"{os.path.relpath(file, root)}.explained.jpg")
-        return (
-            str(file),
-            explanation.label,
-            explanation.probability and round(explanation.probability, 6),
-            str(picture),
-            None,
-        )
-
-    loaded.outcomes([])  # a bad model is refused once, not for each photo
-    columns = dict.fromkeys(["path", "label", "probability", "picture", "error"], "string")
-    _write(columns, tracked(map(row, files), len(files), "Explaining", progress), None, len(files))
 
 
 def optimize(

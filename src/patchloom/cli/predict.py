@@ -20,6 +20,9 @@ def predict(
     out: options.Out = None,
     per: options.Per = "auto",
     top_k: Annotated[int, typer.Option(help="For photos: this many labels, in further columns.")] = 1,
+    quantiles: Annotated[
+        str | None, typer.Option(help="For a forecaster: these levels, such as '0.1,0.5,0.9'.")
+    ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="For photos: go on where a run with this --out stopped.")
     ] = False,
@@ -43,6 +46,8 @@ def _answer(arguments: dict[str, Any], embed: bool) -> None:
     out = arguments["out"] and Path(arguments["out"])
     check_output(out, arguments["data"])
     model = patchloom.load(arguments["model"], precision=arguments["precision"], device=arguments["device"])
+    if arguments["quantiles"] is not None and model.kind != "forecaster":
+        raise InputError("--quantiles is for a forecaster")
     units = ("step", "event") if model.kind == "detector" else ("window", "case")
     check_choice("--per", arguments["per"], ("auto", *units))
     if model.kind == "image":
@@ -82,8 +87,10 @@ def _sensors(
         return table
 
     if model.kind == "forecaster":
-        for recording in joined or (last_piece(file, settings) for file in files):
-            table = model.predict(recording)
+        levels = options.split_list(arguments["quantiles"])
+        for recording, before in [(joined[0], 0)] if joined else (last_piece(file, settings) for file in files):
+            table = model.predict(recording) if levels is None else model.predict_quantiles(recording, levels)
+            table = table.set_axis(table.index + before) if before else table
             table = table.rename_axis(table.index.name or "time").reset_index(allow_duplicates=True)
             yield table if joined or len(files) == 1 else named(table, recording.source)
         return

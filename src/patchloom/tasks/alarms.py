@@ -81,7 +81,7 @@ def evaluate_detector(
     model: "AnomalyDetector", data: Dataset, normal: Sequence[Any] | None = None, starts: Sequence[int] | None = None
 ) -> Evaluation:
     """Sample by sample, from the rows `starts` on. One hit never counts for a whole event, save in `events_caught`."""
-    tallies, trained_on = [], 0
+    tallies, timelines, trained_on = [], [], 0
     groups = data.segments.drop_duplicates("recording").set_index("recording")["group"]
     for index, (recording, truth) in enumerate(zip(data.recordings, truths(data, normal), strict=True)):
         scores, step, seen = model.sample_scores(recording)
@@ -96,6 +96,13 @@ def evaluate_detector(
             tallies.append(
                 {"who": name, "group": groups.get(index), "normal_time": (~truth[rows]).sum() / rate, **tally}
             )
+        if len(rows):  # the highest of each stretch, so that no alarm is lost from the picture
+            firsts = np.arange(0, len(rows), 1 + len(rows) // 2000)
+            peaks = {
+                "score": np.maximum.reduceat(scores[rows], firsts),
+                "fault": np.maximum.reduceat(truth[rows], firsts),
+            }
+            timelines.append(pd.DataFrame({"path": recording.source, "seconds": seconds[firsts], **peaks}))
         trained_on += seen and starts is None
 
     table = pd.DataFrame(tallies)
@@ -105,6 +112,7 @@ def evaluate_detector(
         raise InputError("the data holds no values to score")
     baseline = _scores(table[table["who"] == "baseline"], timed) | ({"false_alarms_a_day": np.nan} if timed else {})
     result = Evaluation(_scores(own, timed), "always alarm", baseline, count, "samples")
+    result.details = pd.concat(timelines, ignore_index=True).assign(threshold=model.threshold_)
     if own["group"].notna().any():
         by_group = {group: _scores(rows, timed) for group, rows in own.groupby("group")}
         result.per_group = pd.DataFrame.from_dict(by_group, orient="index").rename_axis("group")

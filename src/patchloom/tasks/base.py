@@ -38,6 +38,7 @@ from patchloom.store.folder import SavedModel, save_model, to_plain
 from patchloom.store.state import as_array, digest, read_state
 from patchloom.store.tensors import read_arrays, reading
 from patchloom.tasks.fitted import Fitted, seed_of
+from patchloom.tasks.occlusion import SensorExplanation, explain_recording
 from patchloom.training.devices import few_threads, resolve_device, seeded
 from patchloom.training.loop import Run
 
@@ -120,6 +121,10 @@ class SensorModel(Fitted, BaseEstimator):
         state = {name: getattr(self, name) for name in ("architecture_", "stopped_", "seen_", *self._state)}
         arrays = {name: tensor.cpu().numpy() for name, tensor in self.network_.state_dict().items()}
         return {"schema": asdict(self.schema_), "state": state}, arrays
+
+    def explain(self, x: Any, label: Any = None) -> SensorExplanation:
+        """Which channels and moments of one recording decided the answer; for a classifier, `label` or its own."""
+        return explain_recording(self, x, label)
 
     def identity(self) -> str:
         """The same only for models with the same weights and settings."""

@@ -223,6 +223,10 @@ class AnomalyDetector(SensorModel):
     def _most_steps(self) -> int:
         return max(1, min(2**19 // self.patch_, 2**13) // len(self.channels_))
 
+    def stepping_by_channel(self) -> Steps:
+        """With a `score_<name>` column for each channel."""
+        return self._stepping(by_channel=True)
+
     def _stepping(self, by_channel: bool = False) -> Steps:
         network, profile, threshold = self.network_, Profile.from_dict(self.profile_), self.threshold_
         scaled, names = _scaling(self.schema_, self.units_, network), np.array([*self.channels_, None], object)
@@ -252,7 +256,7 @@ class AnomalyDetector(SensorModel):
         stride = self.stride_
         return Steps(answer, stride, stride, stride, self._longest_gap, self._most_steps(), network.taper.device, True)
 
-    def _signal(self, recording: Any) -> Signal:
+    def signal_of(self, recording: Any) -> Signal:
         self.check_fitted()
         signal = self.schema_.conform(as_recording(recording, ReadOptions(**self.reading())), self._longest_gap)
         if len(signal) < self.stride_:
@@ -269,7 +273,7 @@ class AnomalyDetector(SensorModel):
         """
         if is_large(recording):
             return joined_rows(self.rows_in_pieces(Path(recording)))
-        signal = self._signal(recording)
+        signal = self.signal_of(recording)
         return Stepper(self._stepping()).whole(signal)
 
     def alarms(self, recording: Any, **options: Any) -> pd.DataFrame:
@@ -278,12 +282,12 @@ class AnomalyDetector(SensorModel):
         Options are those of `read`.
         """
         self.check_fitted()
-        steps, loud, count = self._stepping(by_channel=True), [], 0
+        steps, loud, count = self.stepping_by_channel(), [], 0
         if is_large(recording):
             tables: Iterable[pd.DataFrame] = self.rows_in_pieces(Path(recording), steps, **options)
         else:
             tables = [
-                Stepper(steps).whole(self._signal(as_recording(recording, ReadOptions(**self.reading() | options))))
+                Stepper(steps).whole(self.signal_of(as_recording(recording, ReadOptions(**self.reading() | options))))
             ]
         for rows in tables:
             loud.append(rows.set_axis(rows.index + count)[rows["alarm"].to_numpy(bool, na_value=False)])
@@ -308,7 +312,7 @@ class AnomalyDetector(SensorModel):
 
     def sample_scores(self, recording: Any) -> tuple[np.ndarray, np.ndarray, bool]:
         """Each row's score, the step that gave it, and whether the recording was trained on."""
-        signal = self._signal(recording)
+        signal = self.signal_of(recording)
         lacking = -len(signal) % self.stride_
         values = np.pad(signal.values, ((0, 0), (0, lacking)), constant_values=np.nan) if lacking else signal.values
         scores = (

@@ -12,14 +12,12 @@ from patchloom.data.readers.datasets import as_dataset, read_dataset, read_fault
 from patchloom.data.readers.options import ReadOptions, as_list
 from patchloom.data.readers.paths import are_paths
 from patchloom.data.readers.recordings import as_recordings
-from patchloom.data.recording import Recording
 from patchloom.errors import InputError, listed
 from patchloom.tasks.alarms import evaluate_detector
 from patchloom.tasks.loading import as_model
-from patchloom.tasks.scores import Evaluation, score_answers, score_forecasts
+from patchloom.tasks.scores import Evaluation, score_answers
 
 if TYPE_CHECKING:
-    from patchloom.tasks.forecaster import Forecaster
     from patchloom.tasks.images import ImageModel
 
 
@@ -37,7 +35,7 @@ def evaluate(model: Any, data: Any, y: Any = None, groups: Any = None, **options
     if model.kind == "forecaster":
         if named := {"label", "group"} & set(options):
             raise InputError(f"a forecaster is scored on the series alone, with no {listed(named)}")
-        return evaluate_forecaster(model, as_recordings(data, ReadOptions(**options)))
+        return model.evaluate_from(as_recordings(data, ReadOptions(**options)))
     if model.kind == "detector":
         from_files = y is None and are_paths(data)
         options = {key: value for key, value in model.label_options_.items() if from_files or key == "normal"} | options
@@ -101,16 +99,6 @@ def score_windows(model: Any, answers: pd.DataFrame, notes: list[str]) -> Evalua
         result.scores["auroc"] = float(roc_auc_score(answers["truth"].map(label_key) == second, chance))
         result.baseline["auroc"] = 0.5
     result.notes = list(dict.fromkeys(notes))
-    return result
-
-
-def evaluate_forecaster(
-    model: "Forecaster", recordings: list[Recording], starts: list[int] | None = None
-) -> Evaluation:
-    batches, note = model.past_forecasts(recordings, starts)
-    baseline = "last value" if model.season_ == 1 else f"seasonal naive ({model.season_})"
-    result = score_forecasts(batches, model.channels_, model.schema_.scale, baseline)
-    result.notes += [note] if note else []
     return result
 
 

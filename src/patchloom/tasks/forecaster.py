@@ -1,15 +1,16 @@
 """The next samples of every channel."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
 
-from patchloom.data.grid import Signal
+from patchloom.data.dataset import segments_of
 from patchloom.data.lengths import Length, to_samples
 from patchloom.data.readers.options import ReadOptions
 from patchloom.data.readers.recordings import as_recording, as_recordings
@@ -17,14 +18,17 @@ from patchloom.data.readers.tables import is_table
 from patchloom.data.recording import Recording, as_floats
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus, Windows
-from patchloom.errors import InputError, check_memory
+from patchloom.errors import InputError, check_memory, listed
 from patchloom.feedback import note
+from patchloom.nn.norms import RevIN
 from patchloom.nn.patchtst import BlendedForecast, PatchTST
 from patchloom.runtime.live import LiveStream
 from patchloom.runtime.steps import Columns, Memory, Steps
 from patchloom.tasks.base import SensorModel, TorchFunction, fingerprint
+from patchloom.tasks.scores import Evaluation, score_forecasts
 from patchloom.training.devices import resolve_device
 from patchloom.training.forecasting import BATCH_SERIES, ForecastTrainer, best_season, seasonal_naive
+from patchloom.training.intervals import Intervals
 from patchloom.training.loop import Run
 
 _LINEAR_CONTEXT = 2048  # the linear map's solve is cubic in its inputs
@@ -44,9 +48,10 @@ class Forecaster(SensorModel):
     """
 
     kind = "forecaster"
-    _state = ("season_",)
+    _state = ("season_", "intervals_")
 
     season_: int  # the period that the seasonal naive baseline repeats
+    intervals_: dict[str, Any]
 
     def __init__(
         self,
@@ -160,7 +165,8 @@ class Forecaster(SensorModel):
         trainer = ForecastTrainer(network, self.schema_.scale, run, random)
         steps = self._steps(np.clip(len(training) * len(self.channels_) / BATCH_SERIES, 300, 3000))  # one pass
         self.season_ = best_season(validation, self.context_, self.schema_.scale)
-        trainer.fit(training, validation, steps, self._windows(corpus, first, lengths) if self.refit else None)
+        everything = self._windows(corpus, first, lengths) if self.refit else None
+        self.intervals_ = asdict(trainer.fit(training, validation, steps, everything))
         self.network_ = network.eval()
 
     def predict(self, X: Any) -> Any:
@@ -169,12 +175,25 @@ class Forecaster(SensorModel):
         A table, a file or a recording gives a table with the coming timestamps. (channels, time) gives
         (channels, horizon), and (cases, channels, time) gives (cases, channels, horizon).
         """
+        return self._predict(X, None)
+
+    def predict_quantiles(self, X: Any, quantiles: Sequence[float] = (0.1, 0.5, 0.9)) -> Any:
+        """`predict` at each of these levels, from the errors on validation data. The 0.5 level is `predict` itself.
+
+        An array gains a last axis. A table comes back long, with a `quantile` column after its time.
+        """
+        levels = pd.to_numeric(pd.Series(np.ravel(quantiles)), errors="coerce").to_numpy(float)
+        if not len(levels) or not ((levels > 0) & (levels < 1)).all():
+            raise InputError(f"quantiles are {listed(np.ravel(quantiles))}; each must lie between 0 and 1, such as 0.9")
+        return self._predict(X, levels)
+
+    def _predict(self, X: Any, levels: np.ndarray | None) -> Any:
         self.check_fitted()
         if isinstance(X, np.ndarray) and X.ndim == 3 and len(X) and X.shape[2] >= self.context_:
             self.schema_.check_count(X.shape[1], f"X, of shape {X.shape},")
-            return self._forecast_cases(X[..., -self.context_ :])
+            return self._at_levels(contexts := X[..., -self.context_ :], self._forecast_cases(contexts), levels)
         if isinstance(X, list | tuple) or getattr(X, "ndim", 0) == 3:
-            forecasts = [self.predict(case) for case in X]
+            forecasts = [self._predict(case, levels) for case in X]
             return np.stack(forecasts) if forecasts and isinstance(forecasts[0], np.ndarray) else forecasts
 
         recording = as_recording(X, ReadOptions(**self.reading()))
@@ -183,19 +202,46 @@ class Forecaster(SensorModel):
         if (lacking := self.context_ - recent.shape[1]) > 0:
             note(f"{recording.source} has {len(signal):,} samples, fewer than the context of {self.context_:,}")
             recent = np.pad(recent, ((0, 0), (lacking, 0)), constant_values=np.nan)
-        forecast = self._forecast_cases(recent[None])[0]
+        forecast = self._at_levels(recent[None], self._forecast_cases(recent[None]), levels)[0]
         if isinstance(X, np.ndarray):
             return forecast[0] if X.ndim == 1 else forecast
-        table = self._as_table(forecast, signal, recording)
+        scale, offset = self.schema_.conversions(recording)
+        coming = signal.timeline.stamps(
+            len(signal) + np.arange(self.horizon_).repeat(1 if levels is None else len(levels))
+        )
+        index = pd.Index(coming, name=recording.clock.name if signal.rate else None)
+        table = pd.DataFrame(
+            (forecast.reshape(len(forecast), -1).T - offset) / scale, index, self.schema_.match(recording)
+        )
+        if levels is not None:
+            table.insert(0, "quantile", np.tile(levels, self.horizon_), allow_duplicates=True)
         # A table comes back laid out as it went in.
         has_time_column = is_table(X) and table.index.name in list(getattr(X, "columns", ()))
         return table.reset_index() if has_time_column else table
 
-    def _as_table(self, forecast: np.ndarray, signal: Signal, recording: Recording) -> pd.DataFrame:
-        scale, offset = self.schema_.conversions(recording)
-        name = recording.clock.name if signal.rate else None
-        coming = pd.Index(signal.timeline.stamps(len(signal) + np.arange(self.horizon_)), name=name)
-        return pd.DataFrame((forecast.T - offset) / scale, coming, self.schema_.match(recording))
+    def _at_levels(self, contexts: np.ndarray, forecasts: np.ndarray, levels: np.ndarray | None) -> np.ndarray:
+        if levels is None:
+            return forecasts
+        scale, size = self.schema_.scale, max(1, 2**22 // contexts[0].size)
+        parts = (
+            torch.tensor(contexts[first : first + size], dtype=torch.float64) for first in range(0, len(contexts), size)
+        )
+        spread = np.concatenate([RevIN()(part)[1].spread[..., 0].numpy() for part in parts]) / scale
+        return (
+            forecasts[..., None]
+            + Intervals(**self.intervals_).offsets(spread, self.horizon_, levels) * scale[:, None, None]
+        )
+
+    def backtest(self, data: Any, start: Any = None) -> Evaluation:
+        """Forecast from every position after `start` (a row, a duration or a timestamp), with no refit in between.
+
+        The result has errors and coverage beside seasonal naive, and in `details` a forecast for every horizon. By
+        default it starts where the training data ended.
+        """
+        recordings = as_recordings(data, ReadOptions(**self.reading()))
+        bounds = pd.DataFrame({"start": [start], "label": None})
+        starts = None if start is None else [int(segments_of(each, bounds)["start"].iloc[0]) for each in recordings]
+        return self.evaluate_from(recordings, starts)
 
     def _forecast_cases(self, contexts: np.ndarray) -> np.ndarray:
         # In pieces, since the cases are often overlapping views of one series.
@@ -231,10 +277,8 @@ class Forecaster(SensorModel):
         most = max(1, 2**20 // (horizon * len(channels)))
         return Steps(answer, context, 1, context, context, most, resolve_device(self.device), ahead=horizon)
 
-    def past_forecasts(
-        self, recordings: list[Recording], starts: list[int] | None = None
-    ) -> tuple[Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]], str | None]:
-        """Batches of truth, forecast and seasonal naive from the rows `starts` on, and a caveat on their score.
+    def evaluate_from(self, recordings: list[Recording], starts: list[int] | None = None) -> Evaluation:
+        """The score of forecasts from the rows `starts` on.
 
         By default they start where the training data ended, in a recording that begins as one in training did.
         """
@@ -255,10 +299,41 @@ class Forecaster(SensorModel):
         if not len(windows):
             raise InputError(f"{lengths.max():,} samples are too few to score a horizon of {self.horizon_:,}")
 
-        def batches() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-            for batch in self._batches(len(windows), windows.length, len(self.channels_)):
-                context, truth = np.split(windows.take(batch), [self.context_], axis=-1)
-                forecast = self._apply(self.network_, Windows.of_cases(context), self.network_)
-                yield truth, forecast, seasonal_naive(context, self.season_, self.horizon_)
+        if (
+            starts is not None
+            and (begin < [self.seen_.get(fingerprint(each.values, self.context_), 0) for each in corpus.signals]).any()
+        ):
+            caveat = "the model was trained on some of this data, so this score flatters"
+        baseline = "last value" if self.season_ == 1 else f"seasonal naive ({self.season_})"
+        batches = (
+            self._beside_truth(windows, batch)
+            for batch in self._batches(len(windows), windows.length, len(self.channels_))
+        )
+        result = score_forecasts(batches, self.channels_, self.schema_.scale, baseline)
+        result.notes += [caveat] if caveat else []
+        result.details = self._listed(corpus, windows)
+        return result
 
-        return batches(), caveat
+    def _beside_truth(self, windows: Windows, index: np.ndarray | slice) -> tuple[np.ndarray, ...]:
+        """The truth, the forecast, seasonal naive, and the ends of the 80% interval."""
+        context, truth = np.split(windows.take(index), [self.context_], axis=-1)
+        forecast = self._apply(self.network_, Windows.of_cases(context), self.network_)
+        low, high = np.moveaxis(self._at_levels(context, forecast, np.array([0.1, 0.9])), -1, 0)
+        return truth, forecast, seasonal_naive(context, self.season_, self.horizon_), low, high
+
+    def _listed(self, corpus: Corpus, windows: Windows) -> pd.DataFrame:
+        """A row for each channel and step of forecasts that do not overlap, in the model's units: the last million."""
+        horizon, channels, tables = self.horizon_, np.array(self.channels_), []
+        step = (windows.start[-1] - windows.start) // horizon  # counted back, so that the last forecast is among them
+        apart = windows[np.flatnonzero(np.diff(step, append=-1))[-max(1, 10**6 // (horizon * len(channels))) :]]
+        for case in np.unique(apart.case):
+            own, signal = apart[apart.case == case], corpus.signals[case]
+            figures = self._beside_truth(own, slice(None))
+            window, channel, ahead = np.indices(figures[0].shape).reshape(3, -1)
+            last = (own.start + self.context_ - 1 - corpus.offsets[case])[window]
+            when = {"origin": signal.timeline.stamps(last), "time": signal.timeline.stamps(last, ahead + 1)}
+            columns = dict(zip(("truth", "forecast", "baseline", "low", "high"), map(np.ravel, figures), strict=True))
+            tables.append(
+                pd.DataFrame({"path": signal.recording.source, **when, "channel": channels[channel], **columns})
+            )
+        return pd.concat(tables, ignore_index=True)

@@ -17,7 +17,7 @@ from patchloom.data.schema import Schema
 from patchloom.data.splits import Split, folds, hold_out, hold_out_groups, in_groups
 from patchloom.errors import InputError, check_positive, listed
 from patchloom.tasks.alarms import evaluate_detector, faulty, normal_starts
-from patchloom.tasks.evaluation import answers_and_notes, evaluate, evaluate_forecaster, score_windows
+from patchloom.tasks.evaluation import answers_and_notes, evaluate, score_windows
 from patchloom.tasks.scores import Evaluation, score_answers
 
 _TEST_PARTS = 4  # a quarter of the labelled data is held out
@@ -119,7 +119,7 @@ class Fitter:
     def forecasts(self, recordings: list[Recording]) -> Evaluation:
         if self.protocol.test is not None:
             _check_channels(recordings, self.protocol.test)
-            result = evaluate_forecaster(self._fit(recordings, 1), self.protocol.test)
+            result = self._fit(recordings, 1).evaluate_from(self.protocol.test)
             return replace(result, split="the test data given")
         horizon, rate = self.template.resolve_horizon(recordings)
         rows = [round(horizon * (each.rate / rate if rate and each.rate else 1)) for each in recordings]
@@ -136,7 +136,7 @@ class Fitter:
         heads = [each.head(start) for each, start in zip(recordings, starts, strict=True)]
         model = self._fit(heads, 1 + self.protocol.refits, **fixed)
         tested = [(each, start) for each, start in zip(recordings, starts, strict=True) if start < len(each)]
-        result = evaluate_forecaster(model, *map(list, zip(*tested, strict=True)))
+        result = model.evaluate_from(*map(list, zip(*tested, strict=True)))
         held = sum(len(each) - start for each, start in tested)
         if self.protocol.refits:
             self._fit(recordings, 1, **fixed)

@@ -1,8 +1,10 @@
 """An honest score: beside a baseline, by group and by class, with what weakens it said plainly."""
 
 import json
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,11 +28,12 @@ class Evaluation:
     split: str | None = None
     notes: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # why each input that was left out could not be read
+    details: pd.DataFrame | None = None  # the answers, forecasts or scores that a report draws
 
     def __getitem__(self, name: str) -> float:
         return self.scores[name]
 
-    def _tables(self) -> dict[str, pd.DataFrame]:
+    def tables(self) -> dict[str, pd.DataFrame]:
         tables = {name: getattr(self, name) for name in ("per_class", "per_channel", "per_group")}
         return {name: table for name, table in tables.items() if table is not None}
 
@@ -42,7 +45,7 @@ class Evaluation:
 
         tables = {
             name: table.reset_index().to_json(orient="records", double_precision=15)
-            for name, table in self._tables().items()
+            for name, table in self.tables().items()
         }
         return {
             "scores": plain(self.scores),
@@ -54,13 +57,21 @@ class Evaluation:
             "unread": self.unread,
         } | {name: json.loads(text) for name, text in tables.items()}
 
+    def summary(self) -> pd.DataFrame:
+        return pd.DataFrame([self.scores, self.baseline], ["model", self.baseline_name]).dropna(axis=1, how="all")
+
+    def report(self, path: str | os.PathLike[str], title: str = "patchloom report") -> None:
+        """Write the scores and a picture of the answers as one self-contained HTML file."""
+        from patchloom.tasks.reports import write_report
+
+        write_report(self, Path(path), title)
+
     def __str__(self) -> str:
-        summary = pd.DataFrame([self.scores, self.baseline], ["model", self.baseline_name]).dropna(axis=1, how="all")
         blocks = [
             (table.reset_index() if table.index.name else table).to_string(
                 index=not table.index.name, float_format="{:.4g}".format, max_rows=40, na_rep="-"
             )
-            for table in (*self._tables().values(), summary)
+            for table in (*self.tables().values(), self.summary())
         ]
         blocks[-1] = (
             f"Scored on {self.count:,} {self.unit}" + (f": {self.split}" if self.split else "") + f"\n{blocks[-1]}"
@@ -102,6 +113,7 @@ def score_answers(answers: pd.DataFrame, baseline_name: str, unit: str) -> Evalu
     result = Evaluation(
         score(truth, answers[column]), baseline_name, score(truth, answers["baseline"]), len(answers), unit
     )
+    result.details = answers[["truth", column, "group"]]
     if labels:
         result.per_class = _by_class(truth, answers["label"])
     if answers["group"].notna().any():
@@ -112,24 +124,26 @@ def score_answers(answers: pd.DataFrame, baseline_name: str, unit: str) -> Evalu
 
 
 def score_forecasts(
-    batches: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]],
+    batches: Iterable[tuple[np.ndarray, ...]],
     channels: Sequence[str],
     scale: np.ndarray,
     baseline_name: str,
 ) -> Evaluation:
-    """Score batches of truth, forecast and baseline, each (B, C, horizon), wherever the truth is known."""
+    """Score batches of truth, forecast, baseline and an 80% interval's ends, each (B, C, horizon), where known."""
     absolute, squared, known, count = (
         np.zeros((2, len(channels))),
         np.zeros((2, len(channels))),
         np.zeros(len(channels)),
         0,
     )
-    for truth, *forecasts in batches:
+    covered = np.zeros(len(channels))
+    for truth, *forecasts, low, high in batches:
         errors = np.stack(forecasts) - truth
         usable = ~np.isnan(errors).any(0)
         errors = np.where(usable, errors, 0)
         absolute += np.abs(errors).sum((1, 3))
         squared += np.square(errors).sum((1, 3))
+        covered += (usable & (low <= truth) & (truth <= high)).sum((0, 2))
         known += usable.sum((0, 2))
         count += len(truth)
     known[known == 0] = np.nan
@@ -137,8 +151,10 @@ def score_forecasts(
     model, baseline = (
         {"mse": float(np.nanmean(mse[row] / scale**2)), "mae": float(np.nanmean(mae[row] / scale))} for row in (0, 1)
     )
+    model["coverage_80"] = float(covered.sum() / np.nansum(known))
     table = pd.DataFrame(
-        {"mae": mae[0], "rmse": mse[0] ** 0.5, "baseline_mae": mae[1]}, pd.Index(channels, name="channel")
+        {"mae": mae[0], "rmse": mse[0] ** 0.5, "baseline_mae": mae[1], "coverage_80": covered / known},
+        pd.Index(channels, name="channel"),
     )
     units = "mse and mae are in standard deviations of the training data; each channel's errors are in its own unit"
     return Evaluation(model, baseline_name, baseline, count, "forecasts", per_channel=table, notes=[units])

@@ -322,6 +322,9 @@ class WindowModel(SensorModel):
         data = self.cases(X)
         return self._corpus(data.recordings, self.window_).windows(data.segments, self.window_, self.hop_, True)
 
+    def answers_for(self, windows: Windows) -> np.ndarray:
+        return self._answers(self._embed_windows(windows))
+
     def _per_case(self, X: Any, transform: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         windows = self._case_windows(X)
         return mean_per_case(transform(self._embed_windows(windows)), windows)
@@ -399,7 +402,7 @@ class WindowModel(SensorModel):
         windows, truth = self.labelled_windows(corpus, data.segments)
         if not len(windows):
             raise InputError("the labelled parts of the data hold no values")
-        answers, case = self._answers(self._embed_windows(windows)), windows.case
+        answers, case = self.answers_for(windows), windows.case
         if self.whole_cases_:
             case, first = np.unique(case, return_index=True)
             answers, truth = mean_per_case(answers, windows), truth[first]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from patchloom.data.windows import Windows
 from patchloom.nn.patchtst import BlendedForecast, PatchTST
+from patchloom.training.intervals import Intervals
 from patchloom.training.loop import Plan, Run, train
 from patchloom.training.ridge import Ridge
 
@@ -38,7 +39,7 @@ class ForecastTrainer:
         # Independent channels are drawn one at a time, which makes a batch far more varied.
         self.together = network.transformer.channels if network.transformer.mix_channels else 1
 
-    def fit(self, training: Windows, validation: Windows, steps: int, everything: Windows | None) -> None:
+    def fit(self, training: Windows, validation: Windows, steps: int, everything: Windows | None) -> Intervals:
         """Fit the network in place. With `everything`, train on from the chosen settings with the newest data too."""
         network = self.network
         held_out = self._spread_over(validation, _VALIDATION_SAMPLES)
@@ -73,11 +74,23 @@ class ForecastTrainer:
         averaged = train(deepcopy(network.transformer), loss, checked, self.run, keep_if_best, time_share)
         if self.run.stopped == "interrupted":
             keep_if_best(averaged)
-        elif everything is not None:
+        # Before the refit, after which these would no longer be errors on unseen data.
+        intervals = self._intervals(held_out, linear_error, horizons)
+        if self.run.stopped != "interrupted" and everything is not None:
             network.linear.copy_(next(self._ridge(everything).solutions([_PENALTIES[choice]])))
             plan = Plan(max(1, round(steps * _REFIT_SHARE)), plan.learning_rate / 3, averaging=0.3)
             loss = lambda transformer: self._loss(transformer, everything)  # noqa: E731
             network.transformer = train(network.transformer, loss, plan, self.run)
+        return intervals
+
+    @torch.no_grad()
+    def _intervals(self, held_out: list[Batch], linear_error: Tensor, horizons: float) -> Intervals:
+        _, source, spread, target = (torch.cat(parts).flatten(0, 1) for parts in zip(*held_out, strict=True))
+        own = torch.cat([_forecast(self.network.transformer, batch).flatten(0, 1) for batch in held_out])
+        errors = -linear_error.lerp(own - target, self.network.share)
+        return Intervals.measure(
+            errors.cpu().numpy(), spread[:, 0].cpu().numpy(), source.cpu().numpy(), len(self.scale), horizons
+        )
 
     def _batch(self, windows: Windows, series: np.ndarray) -> Batch:
         """`series` numbers the windows, or each channel of each window where channels are drawn alone."""

@@ -53,7 +53,7 @@ def training_pieces(
     if not path.is_file() or (size := stored_bytes(path)) <= training_bytes():
         return None
     every, seen = -(-size // min(training_bytes(), LARGE_BYTES)), set[Any]()
-    note(f"{path} is too large to train on whole, so one stretch in {every:,} is used")
+    note(f"{path} is too large to hold whole, so one stretch in {every:,} is used")
 
     def is_new(piece: Recording | pd.DataFrame) -> bool:
         if isinstance(piece, Recording):

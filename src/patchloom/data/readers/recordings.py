@@ -84,14 +84,17 @@ def piece_as_recording(piece: Recording | pd.DataFrame, options: ReadOptions, so
     return piece if isinstance(piece, Recording) else from_table(piece, options, str(source), from_file=True)[0]
 
 
-def last_piece(path: Path, options: ReadOptions) -> Recording:
-    """A file whole, or only the end of a large one."""
+def last_piece(path: Path, options: ReadOptions) -> tuple[Recording, float]:
+    """A file whole, or only the end of a large one; and where its rows carry no times, the time left out before it."""
     if not is_large(path):
-        return _read_path(path, options)
-    ends = deque(read_pieces(path, options), maxlen=2)  # the last table may hold only a few rows
-    return piece_as_recording(
-        ends[-1] if isinstance(ends[-1], Recording) else pd.concat(ends, ignore_index=True), options, path
-    )
+        return _read_path(path, options), 0
+    ends, rows = deque[Any](maxlen=2), 0  # the last table may hold only a few rows
+    for piece in read_pieces(path, options):
+        ends.append(piece)
+        rows += len(piece)
+    end = ends[-1] if isinstance(ends[-1], Recording) else pd.concat(ends, ignore_index=True)
+    recording, skipped = piece_as_recording(end, options, path), rows - len(end)
+    return recording, 0 if recording.main.times is not None else skipped / recording.rate if recording.rate else skipped
 
 
 def sampled_recordings(path: Path, options: ReadOptions) -> list[Recording]:
