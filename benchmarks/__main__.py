@@ -7,7 +7,18 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import basics, classification, detection, few_photos, forecasting, images, reading, rigs, streams
+from benchmarks import (
+    basics,
+    classification,
+    detection,
+    few_photos,
+    forecasting,
+    images,
+    reading,
+    rigs,
+    small_sets,
+    streams,
+)
 from benchmarks.harness import ROOT
 
 SUITES = {
@@ -15,6 +26,7 @@ SUITES = {
     "classification": classification,
     "detection": detection,
     "streams": streams,
+    "small_sets": small_sets,
     "rigs": rigs,
     "reading": reading,
     "images": images,

@@ -9,6 +9,7 @@ from patchloom.errors import MAX_TOKENS, check_choice, check_limit
 from patchloom.nn.cache import Cache, with_past
 from patchloom.nn.encoder import Encoder
 from patchloom.nn.positions import SensorPositions, TimePositions
+from patchloom.nn.readout import KernelReadout
 from patchloom.nn.tokenizers.features import FeatureTokenizer
 from patchloom.nn.tokenizers.rates import MultiRateTokenizer
 from patchloom.nn.tokenizers.signal import TOKENIZERS
@@ -43,6 +44,7 @@ class WindowTransformer(nn.Module):
         mix_channels: bool = True,
         band: int | None = None,
         thinning: Sequence[int] = (),
+        readout: bool = False,
     ) -> None:
         super().__init__()
         check_choice("tokenizer", tokenizer, TOKENIZERS)
@@ -65,7 +67,16 @@ class WindowTransformer(nn.Module):
             nn.init.uniform_(table, -0.85, 0.85)  # order must stand out from the start of a short fit
         self.sensor_positions = nn.Identity() if mix_channels and spans == 1 else SensorPositions(spans, width)
         self.encoder = Encoder(config)
-        self.head = nn.Linear(spans * width, outputs)
+        self.readout = KernelReadout(channels, window, outputs) if readout else None
+        self.head = nn.Linear(spans * width + outputs * readout, outputs)
+
+    @torch.no_grad()
+    def blend_in(self, readout: KernelReadout, own_share: float, readout_share: float) -> None:
+        """From now on the embedding ends with the readout's outputs, and the head adds them to its own."""
+        head, self.readout = self.head, readout
+        added = torch.eye(head.out_features).to(head.weight)
+        head.weight = nn.Parameter(torch.cat([own_share * head.weight, readout_share * added], 1))
+        head.bias, head.in_features = nn.Parameter(own_share * head.bias), head.weight.shape[1]
 
     def _encode(self, x: Tensor, cache: Cache | None = None) -> Tokens:
         tokens = self.sensor_positions(self.time_positions(self.tokenizer(x, cache)))
@@ -73,7 +84,8 @@ class WindowTransformer(nn.Module):
 
     def embed(self, x: Tensor) -> Tensor:
         if not self.causal:
-            return self._encode(x).mean().flatten(1)
+            pooled = self._encode(x).mean().flatten(1)
+            return pooled if self.readout is None else torch.cat([pooled, self.readout(x)], 1)
         values, _, _, mask = self._encode(x[..., x.shape[-1] % self.stride :])
         last = slice(-self.count, None)
         return Tokens(values[..., last, :], mask=None if mask is None else mask[..., last]).mean().flatten(1)

@@ -14,6 +14,8 @@ from patchloom.data.dataset import Dataset
 from patchloom.data.splits import hold_out
 from patchloom.data.windows import Corpus, Windows
 from patchloom.feedback import note
+from patchloom.nn.readout import KernelReadout
+from patchloom.training.readouts import solve_readout
 from patchloom.nn.window_model import WindowTransformer
 from patchloom.tasks.event_windows import blended
 from patchloom.tasks.fitted import classes_of
@@ -23,6 +25,8 @@ from patchloom.training.calibration import fit_sharpness, softmax
 from patchloom.training.loop import Run, train
 
 _AUGMENTATION = Augmentation(share=0.95, shift=0.05, stretch=0.2, gain=0.1, offset=0.3, crosstalk=0.35)
+_FEW_WINDOWS = 2000  # up to here a readout of fixed kernels is blended in
+_READOUT_SHARE = 0.75
 _CALIBRATE_AT = 0.6  # of the way; the part held out for it is trained on from there
 
 
@@ -103,7 +107,7 @@ class Classifier(ClassifierMixin, WindowModel):
             note("no part could be held out with every class still in training, so probabilities are not calibrated")
         network, plan, batch = self._start(len(self.class_list_), len(windows))
         draw = self._drawing(network, self._augmentation(everything, random), random)
-        self.sharpness_, checked_spread = 1.0, 0.0
+        self.sharpness_, checked_spread, early, checked = 1.0, 0.0, pool, None
 
         def next_loss(network: WindowTransformer) -> Tensor:
             index = np.searchsorted(pool.chances, random.random(batch) * pool.chances[-1])
@@ -114,17 +118,53 @@ class Classifier(ClassifierMixin, WindowModel):
             return functional.cross_entropy(network(x), target, label_smoothing=0.1)
 
         def calibrate(averaged: WindowTransformer) -> None:
-            nonlocal pool, checked_spread
+            nonlocal pool, checked_spread, checked
             pool = everything
             if held_out is not None:
                 logits = self._outputs(self._embed_windows(held_out.windows, averaged), averaged)
                 self.sharpness_ = fit_sharpness(logits, self._prior_correction(), held_out.classes)
-                checked_spread = float(logits.std(1).mean())
+                checked, checked_spread = logits, float(logits.std(1).mean())
 
         self.network_ = train(network, next_loss, replace(plan, checks=[_CALIBRATE_AT]), run, calibrate)
         if held_out is not None and checked_spread:  # logits grow in the rest of training, faster than accuracy does
             spread = float(self._outputs(self._embed_windows(held_out.windows)).std(1).mean())
             self.sharpness_ *= checked_spread / max(spread, checked_spread)
+        small = len(windows) <= _FEW_WINDOWS and len(windows) * self.window_ <= 2**23 and len(self.channels_) <= 256
+        if small and not (self.causal or self.schema_.coding or run.stopped):
+            self._blend_readout(everything, early, held_out, checked, random)
+
+    def _blend_readout(
+        self,
+        everything: _Pool,
+        early: _Pool,
+        held_out: _Pool | None,
+        checked: np.ndarray | None,
+        random: np.random.Generator,
+    ) -> None:
+        """`checked` is the transformer's logits for `held_out`, from when it had seen only `early`."""
+        network, count = self.network_, len(self.class_list_)
+        readout, scaled = KernelReadout(len(self.channels_), self.window_, count), self._scaling(network)
+        some = everything.windows.take(random.permutation(len(everything.classes))[: max(8, 2**14 // self.window_)])
+        readout.to(network.head.weight.device).draw(scaled(torch.from_numpy(some).to(network.head.weight.device)))
+
+        def features(pool: _Pool) -> np.ndarray:
+            return self._apply(lambda x: readout.features(scaled(x)), pool.windows, network)
+
+        def size(logits: np.ndarray) -> float:
+            return float(logits.std(1).mean()) + 1e-12
+
+        weight, bias = solve_readout(features(everything), everything.classes, count)
+        readout.weight.copy_(weight), readout.bias.copy_(bias)
+        # Each is brought to the size of its answers on unseen cases; a ridge's are about 1 for the class and else 0.
+        own, other = size(self._outputs(self._embed_windows(everything.windows))), size(np.eye(count))
+        self.sharpness_ = 5 * other
+        if held_out is not None and checked is not None:
+            weight, bias = solve_readout(features(early), early.classes, count)
+            answers = (torch.from_numpy(features(held_out)) @ weight.T + bias).numpy()
+            blend = (1 - _READOUT_SHARE) * checked / size(checked) + _READOUT_SHARE * answers / other
+            self.sharpness_ = fit_sharpness(blend, self._prior_correction(), held_out.classes)
+        network.blend_in(readout, (1 - _READOUT_SHARE) / own, _READOUT_SHARE / other)
+        self.architecture_["readout"] = True
 
     def _augmentation(self, pool: _Pool, random: np.random.Generator) -> Augmentation:
         some = random.permutation(len(pool.classes))[: max(64, 2**21 // (self.window_ * len(self.channels_)))]

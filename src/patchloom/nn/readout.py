@@ -1,0 +1,70 @@
+"""A linear answer from fixed convolutions, which needs far fewer cases than a transformer."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchloom.nn.norms import LIMIT, hold_last, present
+
+_TAPS, _KERNELS, _LEVELS, _MOST_DILATIONS = 9, 64, 4, 10
+
+
+class KernelReadout(nn.Module):
+    """(B, C, L) to (B, outputs), from how often each of many random dilated kernels exceeds each of a few levels.
+
+    The features are after Dempster et al., "MiniRocket" (2021), on the signal and on its differences. Nothing here is
+    trained by gradient: `draw` sets the kernels, and `weight` and `bias` are solved for.
+    """
+
+    kernels: Tensor
+    levels: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, channels: int, length: int, outputs: int) -> None:
+        super().__init__()
+        widest = max(1.0, (length - 1) / (_TAPS - 1))
+        self.dilations = [int(widest ** (step / (_MOST_DILATIONS - 1))) for step in range(_MOST_DILATIONS)]
+        self.register_buffer("kernels", torch.zeros(2 * _MOST_DILATIONS, _KERNELS, channels, _TAPS))
+        self.register_buffer("levels", torch.zeros(2 * _MOST_DILATIONS, _KERNELS, _LEVELS))
+        self.register_buffer("weight", torch.zeros(outputs, self.levels.numel()))
+        self.register_buffer("bias", torch.zeros(outputs))
+
+    def _responses(self, x: Tensor) -> list[Tensor]:
+        x = hold_last(x, present(x)).clamp(-LIMIT, LIMIT)
+        forms = x.to(self.kernels.dtype), functional.pad(x[..., 1:] - x[..., :-1], (1, 0)).to(self.kernels.dtype)
+        responses = []
+        for index in range(len(self.kernels)):
+            dilation = self.dilations[index // 2]
+            # Half of them see zeros past the ends, and so the level; the others only what lies inside.
+            padded = (index + index // 2) % 2 == 0 or dilation * (_TAPS - 1) > x.shape[-1] // 2
+            responses.append(
+                functional.conv1d(
+                    forms[index % 2], self.kernels[index], None, 1, padded * dilation * (_TAPS // 2), dilation
+                )
+            )
+        return responses
+
+    @torch.no_grad()
+    def draw(self, examples: Tensor) -> None:
+        """Random kernels that sum to zero, each on a few channels, and levels from their responses to the examples."""
+        banks, count, channels, _ = self.kernels.shape
+        taps = (torch.rand(banks, count, 1, _TAPS).argsort(-1) < 3) * 3.0 - 1
+        used = 2 ** (torch.rand(banks, count, 1) * math.log2(min(channels, 8) + 1))
+        self.kernels.copy_(taps * (torch.rand(banks, count, channels).argsort(-1) < used.floor()).unsqueeze(-1))
+        for levels, response in zip(self.levels, self._responses(examples), strict=True):
+            case, moment = (torch.randint(size, levels.shape) for size in response.shape[::2])
+            # Nudged, since a flat or a quantised signal would otherwise sit right on a level.
+            levels.copy_(response[case, torch.arange(count).unsqueeze(1), moment] + 1e-4)
+
+    def features(self, x: Tensor) -> Tensor:
+        shares = [
+            (response.unsqueeze(2) > levels.unsqueeze(-1)).sum(-1, dtype=torch.int32) / response.shape[-1]
+            for response, levels in zip(self._responses(x), self.levels, strict=True)
+        ]
+        return torch.cat(shares, 1).flatten(1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(self.features(x), self.weight, self.bias)
