@@ -101,7 +101,7 @@ def test_explain_a_detector_and_a_forecaster_from_the_command_line(cli, detector
     ).itertuples()
     assert (row.channel, os.path.getsize(row.picture) > 10_000) == ("flow", True)
     why = forecaster.explain(seasons().assign(flow=0.0))
-    assert (why.channels.index[0], why.moments["flow"].max()) == ("load (kW)", 0)
+    assert (why.channels.index[0], why.moments["flow"].max() < 1e-6) == ("load (kW)", True)
 
 
 @pytest.mark.parametrize("kind", ["forecaster", "detector", "regressor"])

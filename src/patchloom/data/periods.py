@@ -11,14 +11,19 @@ def dominant_periods(values: np.ndarray, most: int = 3) -> list[float]:
     >>> [round(period) for period in dominant_periods(np.sin(np.arange(2400) * 2 * np.pi / 24))]
     [24]
     """
-    from scipy import ndimage, signal
-
     values = values[:_MOST_SAMPLES].astype(np.float64)
     present = np.flatnonzero(~np.isnan(values))
     if len(present) < 32 or not np.ptp(values[present]):
         return []
     values = np.interp(np.arange(len(values)), present, values[present])
     length = min(max(len(values) // 4, min(len(values), 256)), 2**14)
+    # A rhythm that wanders, as a pulse does, is a peak only in a coarser spectrum.
+    return _peaks(values, length, most) or (_peaks(values, length // 16, most) if length >= 2**12 else [])
+
+
+def _peaks(values: np.ndarray, length: int, most: int) -> list[float]:
+    from scipy import ndimage, signal
+
     power = signal.welch(values, nperseg=length, detrend="linear")[1] + 1e-300
     around = ndimage.median_filter(power, min(65, len(power) // 4 * 2 + 1), mode="mirror")
     # Averaging more stretches lets a lower peak stand out from chance.

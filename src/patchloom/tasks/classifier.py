@@ -25,7 +25,7 @@ from patchloom.training.calibration import fit_sharpness, softmax
 from patchloom.training.loop import Run, train
 
 _AUGMENTATION = Augmentation(share=0.95, shift=0.05, stretch=0.2, gain=0.1, offset=0.3, crosstalk=0.35)
-_FEW_WINDOWS = 2000  # up to here a readout of fixed kernels is blended in
+_FEW_WINDOWS, _FEW_SAMPLES = 2000, 2**23  # up to here a readout of fixed kernels is blended in
 _READOUT_SHARE = 0.75
 _CALIBRATE_AT = 0.6  # of the way; the part held out for it is trained on from there
 
@@ -129,7 +129,11 @@ class Classifier(ClassifierMixin, WindowModel):
         if held_out is not None and checked_spread:  # logits grow in the rest of training, faster than accuracy does
             spread = float(self._outputs(self._embed_windows(held_out.windows)).std(1).mean())
             self.sharpness_ *= checked_spread / max(spread, checked_spread)
-        small = len(windows) <= _FEW_WINDOWS and len(windows) * self.window_ <= 2**23 and len(self.channels_) <= 256
+        small = (
+            len(windows) <= _FEW_WINDOWS
+            and len(windows) * self.window_ * len(self.channels_) <= _FEW_SAMPLES
+            and len(self.channels_) <= 256
+        )
         if small and not (self.causal or self.schema_.coding or run.stopped):
             self._blend_readout(everything, early, held_out, checked, random)
 

@@ -42,9 +42,8 @@ def write_report(result: "Evaluation", path: Path, title: str) -> None:
         with plain_text():
             heading, figure = draw_details(result.details)
             figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
-        parts.append(
-            f'<h2>{heading}</h2><img alt="{heading}" src="data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}">'
-        )
+        encoded = base64.b64encode(picture.getvalue()).decode()
+        parts.append(f'<h2>{heading}</h2><img alt="{heading}" src="data:image/png;base64,{encoded}">')
     parts += [table(name.replace("_", " ").capitalize(), rows) for name, rows in result.tables().items()]
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     head = (

@@ -330,7 +330,7 @@ class WindowModel(SensorModel):
         return mean_per_case(transform(self._embed_windows(windows)), windows)
 
     def embed(self, X: Any) -> np.ndarray:
-        """A vector for each case: (cases, width). A long case is the mean of its windows."""
+        """A vector for each case: (cases, features). A long case is the mean of its windows."""
         return self._per_case(X, lambda embeddings: embeddings).astype(np.float32)
 
     def annotate(self, recording: Any) -> pd.DataFrame:

@@ -55,7 +55,7 @@ class Intervals:
         return cls(knots.tolist(), *(np.array(part).tolist() for part in zip(*each, strict=True)))
 
     def offsets(self, spread: np.ndarray, horizon: int, levels: Any) -> np.ndarray:
-        """What to add to forecasts whose windows have this (..., channels) `spread`: (..., channels, horizon, levels)."""
+        """To add to forecasts whose windows have this (..., channels) `spread`: (..., channels, horizon, levels)."""
         scores = ndtri(levels)
         inside = scores.clip(_SCORES[0], _SCORES[-1])
         shape = np.array([np.interp(inside, _SCORES, own) for own in self.shape])
