@@ -1,6 +1,7 @@
 """A linear answer from fixed convolutions, which needs far fewer cases than a transformer."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch.nn import functional
 from patchloom.nn.norms import LIMIT, hold_last, present
 
 _TAPS, _KERNELS, _LEVELS, _MOST_DILATIONS = 9, 64, 4, 10
+_MOST_PLACES = 700  # at which a kernel is applied: enough to tell a share
 
 
 class KernelReadout(nn.Module):
@@ -32,20 +34,17 @@ class KernelReadout(nn.Module):
         self.register_buffer("weight", torch.zeros(outputs, self.levels.numel()))
         self.register_buffer("bias", torch.zeros(outputs))
 
-    def _responses(self, x: Tensor) -> list[Tensor]:
+    def _responses(self, x: Tensor) -> Iterator[Tensor]:
         x = hold_last(x, present(x)).clamp(-LIMIT, LIMIT)
         forms = x.to(self.kernels.dtype), functional.pad(x[..., 1:] - x[..., :-1], (1, 0)).to(self.kernels.dtype)
-        responses = []
+        stride = 1 + x.shape[-1] // _MOST_PLACES
         for index in range(len(self.kernels)):
             dilation = self.dilations[index // 2]
             # Half of them see zeros past the ends, and so the level; the others only what lies inside.
             padded = (index + index // 2) % 2 == 0 or dilation * (_TAPS - 1) > x.shape[-1] // 2
-            responses.append(
-                functional.conv1d(
-                    forms[index % 2], self.kernels[index], None, 1, padded * dilation * (_TAPS // 2), dilation
-                )
+            yield functional.conv1d(
+                forms[index % 2], self.kernels[index], None, stride, padded * dilation * (_TAPS // 2), dilation
             )
-        return responses
 
     @torch.no_grad()
     def draw(self, examples: Tensor) -> None:
@@ -60,11 +59,12 @@ class KernelReadout(nn.Module):
             levels.copy_(response[case, torch.arange(count).unsqueeze(1), moment] + 1e-4)
 
     def features(self, x: Tensor) -> Tensor:
+        # In floats, which torch sums several times faster than flags.
         shares = [
-            (response.unsqueeze(2) > levels.unsqueeze(-1)).sum(-1, dtype=torch.int32) / response.shape[-1]
+            torch.stack([(response - level).sign_().mean(-1) for level in levels.T.unsqueeze(-1)], -1)
             for response, levels in zip(self._responses(x), self.levels, strict=True)
         ]
-        return torch.cat(shares, 1).flatten(1)
+        return torch.cat(shares, 1).flatten(1) / 2
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.linear(self.features(x), self.weight, self.bias)

@@ -15,7 +15,6 @@ from patchloom.data.splits import hold_out
 from patchloom.data.windows import Corpus, Windows
 from patchloom.feedback import note
 from patchloom.nn.readout import KernelReadout
-from patchloom.training.readouts import solve_readout
 from patchloom.nn.window_model import WindowTransformer
 from patchloom.tasks.event_windows import blended
 from patchloom.tasks.fitted import classes_of
@@ -23,6 +22,7 @@ from patchloom.tasks.windowed import WindowModel
 from patchloom.training.augment import Augmentation
 from patchloom.training.calibration import fit_sharpness, softmax
 from patchloom.training.loop import Run, train
+from patchloom.training.readouts import solve_readout
 
 _AUGMENTATION = Augmentation(share=0.95, shift=0.05, stretch=0.2, gain=0.1, offset=0.3, crosstalk=0.35)
 _FEW_WINDOWS, _FEW_SAMPLES = 2000, 2**23  # up to here a readout of fixed kernels is blended in

@@ -7,7 +7,7 @@ _PENALTIES = np.geomspace(1e-3, 3, 8)
 
 
 def solve_readout(features: np.ndarray, classes: np.ndarray, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The weight and bias of a ridge regression on `count` classes, with the penalty that is best leaving one case out."""
+    """The weight and bias of a ridge regression on `count` classes, its penalty chosen by leaving one out."""
     x, targets = torch.from_numpy(features), torch.eye(count, dtype=torch.float64)[classes]
     mean, spread = x.mean(0), x.std(0, correction=0) + 1e-2
     standard, usual = (x - mean) / (spread * x.shape[1] ** 0.5), targets.mean(0)
