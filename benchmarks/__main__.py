@@ -19,6 +19,7 @@ from benchmarks import (
     rigs,
     small_sets,
     streams,
+    sweep,
 )
 from benchmarks.harness import ROOT
 
@@ -29,6 +30,7 @@ SUITES = {
     "streams": streams,
     "more_series": more_series,
     "small_sets": small_sets,
+    "sweep": sweep,
     "rigs": rigs,
     "reading": reading,
     "images": images,

@@ -20,7 +20,7 @@ from patchloom.tasks.event_windows import blended
 from patchloom.tasks.fitted import classes_of
 from patchloom.tasks.windowed import WindowModel
 from patchloom.training.augment import Augmentation
-from patchloom.training.calibration import fit_sharpness, softmax
+from patchloom.training.calibration import fit_blend, fit_sharpness, softmax
 from patchloom.training.loop import Run, train
 from patchloom.training.readouts import solve_readout
 
@@ -161,13 +161,14 @@ class Classifier(ClassifierMixin, WindowModel):
         readout.weight.copy_(weight), readout.bias.copy_(bias)
         # Each is brought to the size of its answers on unseen cases; a ridge's are about 1 for the class and else 0.
         own, other = size(self._outputs(self._embed_windows(everything.windows))), size(np.eye(count))
-        self.sharpness_ = 5 * other
+        share, self.sharpness_ = _READOUT_SHARE, 5 * other
         if held_out is not None and checked is not None:
             weight, bias = solve_readout(features(early), early.classes, count)
             answers = (torch.from_numpy(features(held_out)) @ weight.T + bias).numpy()
-            blend = (1 - _READOUT_SHARE) * checked / size(checked) + _READOUT_SHARE * answers / other
-            self.sharpness_ = fit_sharpness(blend, self._prior_correction(), held_out.classes)
-        network.blend_in(readout, (1 - _READOUT_SHARE) / own, _READOUT_SHARE / other)
+            share, self.sharpness_ = fit_blend(
+                checked / size(checked), answers / other, share, self._prior_correction(), held_out.classes
+            )
+        network.blend_in(readout, (1 - share) / own, share / other)
         self.architecture_["readout"] = True
 
     def _augmentation(self, pool: _Pool, random: np.random.Generator) -> Augmentation:

@@ -108,4 +108,6 @@ def _alarms(model: Any, signal: Signal) -> SensorExplanation:
     rows = Stepper(model.stepping_by_channel()).whole(signal).set_index("start")
     moments = rows[[f"score_{name}" for name in model.channels_]].set_axis(model.channels_, axis=1)
     samples = signal.values[:, : len(rows) * model.stride_]
-    return SensorExplanation(None, moments.max().sort_values(ascending=False), moments, samples)
+    # Of the highest twentieth, so that a lasting deviation outranks a blip.
+    weights = moments[moments >= moments.quantile(0.95)].mean()
+    return SensorExplanation(None, weights.sort_values(ascending=False), moments, samples)

@@ -169,6 +169,7 @@ def _timeline(figure: Figure, scores: pd.DataFrame) -> None:
         )
         axes.set_yscale("symlog", linthresh=rows["threshold"].iloc[0])
         axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("seconds, or samples where there is no rate")
 
 

@@ -36,7 +36,7 @@ def write_report(result: "Evaluation", path: Path, title: str) -> None:
         f"<h1>{escape(name)}</h1><p>{escape(about)}</p>",
         f"<p>Scored on {result.count:,} {result.unit}: {escape(result.split or 'the data given')}.</p>",
         *(f'<p class="note">{escape(note)}</p>' for note in result.notes + result.unread[:20]),
-        table("Beside the baseline", result.summary().rename_axis("")),
+        table("Beside the baseline", result.summary().T.rename_axis("score")),
     ]
     if result.details is not None:
         with plain_text():
