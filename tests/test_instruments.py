@@ -210,3 +210,11 @@ def test_thousands_in_a_manifests_bounds(tmp_path):
     manifest.write_text(manifest.read_text().replace(" ", "."))
     with pytest.raises(InputError, match="may be thousands or seconds"):
         patchloom.read_dataset(manifest)
+
+
+def test_a_wide_table_is_not_mistaken_for_a_long_one_nor_a_ramp_for_a_clock():
+    counts = np.random.default_rng(0).integers(99, size=(3, 60))
+    axes = pd.DataFrame({"time": np.arange(60) / 50, "sensor": "acc", **dict(zip("xyz", counts, strict=True))})
+    assert read(axes).channels == ["x", "y", "z"]
+    ramps = pd.DataFrame({"x": np.arange(60) / 7, "secondary heat": np.arange(60) ** 0.5})
+    assert (read(ramps).channels, read(ramps).rate) == (["x", "secondary heat"], None)

@@ -237,7 +237,8 @@ def ordered_rows(times: np.ndarray, source: str) -> np.ndarray | slice:
     if repeats > max(3, len(times) / 10):
         raise InputError(
             f"{source}: {repeats:,} of {len(times):,} rows repeat a timestamp. If the rows are of several machines or "
-            "people, give group or split the file; if the timestamps are coarser than the samples, give rate"
+            "people, give group or split the file; if they are of several sensors, give variable and value; "
+            "if the timestamps are coarser than the samples, give rate"
         )
     if (np.diff(rows) < 0).any():
         note(f"{source}: rows were out of time order, and are sorted")

@@ -33,7 +33,8 @@ def long_columns(table: pd.DataFrame, options: ReadOptions, source: str) -> tupl
             raise InputError(f"{source}: give both variable and value, the columns of a long table")
         return None
     # Beside x and z, y is an axis; beside other measurements, a value is just one more channel.
-    others = [name for name in names if name not in (*values, *keys) and table[name].dtype.kind == "f"]
+    kinds = "fiu" if values[0].casefold() in ("y", "state") else "f"  # whole numbers beside a value are often flags
+    others = [name for name in names if name not in (*values, *keys) and table[name].dtype.kind in kinds]
     if not (value or variable) and set(others) - set(time_columns(table, options, source)):
         return None
     return max(keys, key=lambda name: table[name].head(10_000).nunique()) if keys[1:] else keys[0], values[0]

@@ -25,7 +25,7 @@ _TIME_NAME = re.compile(
     r"(?:[ _](?:utc|elapsed|(?P<unit>[numµ]?s|sec|seconds|min)))?"
 )
 _TIME_WORD = re.compile(
-    r"time|stamp|elapsed|epoch|millis|micros|\bticks?\b|seconds?|minutes|zeit|temps\b|tiempo|\bsecs?\b", re.I
+    r"time|stamp|elapsed|epoch|millis|micros|\bticks?\b|seconds|minutes|zeit|tiempo|\bsecs?\b", re.I
 )
 _DATE_PARTS = [
     ("year", "yyyy", "yr"),
