@@ -12,6 +12,7 @@ import threading
 import time
 from itertools import pairwise
 
+import numpy as np
 import pandas as pd
 import pytest
 from conftest import unavailable
@@ -19,6 +20,7 @@ from helpers import assert_same_rows, running, timed
 from hypothesis import given
 from hypothesis import strategies as st
 
+import patchloom
 from patchloom.data.readers.lines import LineReader
 
 TABLE = timed(running(1600, 1))
@@ -254,3 +256,13 @@ def test_a_bad_url_or_login_is_refused_with_no_password_shown(cli, broker, detec
     check(f"{broker.url}/t", "cannot reach the broker")
     broker.start(anonymous="false")
     check(f"{broker.url}/t", "refused the connection")
+
+
+def test_a_date_in_parts_streams_as_it_predicts(tmp_path):
+    stamps = pd.date_range("2023-12-31", periods=600, freq="h")
+    parts = {"Year": stamps.year, "Month": stamps.month, "Day": stamps.day, "Hour": stamps.hour}
+    pd.DataFrame({**parts, "wind": np.sin(np.arange(600) / 3)}).to_csv(tmp_path / "a.csv", index=False)
+    model = patchloom.AnomalyDetector(steps=5).fit(tmp_path / "a.csv")
+    rows = model.stream().push(pd.read_csv(tmp_path / "a.csv"))
+    assert len(rows) and rows["start"].iloc[0] == stamps[0]
+    assert_same_rows(rows, model.annotate(tmp_path / "a.csv").head(len(rows)))

@@ -125,7 +125,7 @@ class Layout:
         if not self.times:
             return values, None, unread
 
-        instants = self._instants(pd.DataFrame({name: table[found[name]] for name in self.times[:2]}, copy=False))
+        instants = self._instants(pd.DataFrame({name: table[found[name]] for name in self.times}, copy=False))
         if self.dates is not None:
             seconds = self.clock.seconds_of(instants)
         elif self.numeric_time:
