@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 
 from patchloom.data.events import are_sparse
+from patchloom.data.grid import GAP_STEPS
 from patchloom.data.lengths import describe_duration, describe_length, describe_rate
 from patchloom.data.periods import dominant_periods
 from patchloom.data.readers.options import ReadOptions
 from patchloom.data.readers.pieces import is_large, read_pieces
 from patchloom.data.readers.recordings import as_recording, piece_as_recording
 from patchloom.data.recording import Recording, Stream
-from patchloom.errors import MAX_TOKENS, check_positive
+from patchloom.errors import check_positive
 from patchloom.feedback import few_notes
 
-_GAP_STEPS = 1.6
 _TOKEN_BUDGET = 512  # in one window
 
 
@@ -166,7 +166,7 @@ def _gaps(stream: Stream, delay: float, before: float | None) -> tuple[np.ndarra
     if stream.times is None:
         return np.empty(0), (-step if before is None else before) + len(stream) * step
     steps = np.diff(stream.times, prepend=stream.times[0] if before is None else before - delay)
-    return steps[steps > (10 if stream.irregular else _GAP_STEPS) * step], float(stream.times[-1] + delay)
+    return steps[steps > (10 if stream.irregular else GAP_STEPS) * step], float(stream.times[-1] + delay)
 
 
 def _suggestion(head: Recording, fastest: list[Channel], length: int, rpm: float | None) -> Suggestion:
@@ -189,7 +189,7 @@ def _suggestion(head: Recording, fastest: list[Channel], length: int, rpm: float
             "by the length alone, as no rhythm stands out",
         )
     window = min(length, round(max(16 * patch, 4 * slowest)))
-    if window / patch > min(_TOKEN_BUDGET, MAX_TOKENS):
+    if window / patch > _TOKEN_BUDGET:
         patch, reason = window / _TOKEN_BUDGET, f"grown from {reason} to keep a window within {_TOKEN_BUDGET} tokens"
     elif patch > window / 4:
         patch, reason = window / 4, "a quarter of this short recording"

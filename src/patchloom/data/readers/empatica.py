@@ -1,13 +1,11 @@
 """The folder that an Empatica E4 wristband exports: a file for each sensor."""
 
-from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from patchloom.data.clock import nominal_rate
-from patchloom.data.readers.traces import Trace, Traces
+from patchloom.data.readers.traces import Trace, Traces, loader_of
 
 _UNITS = {"ACC": "g", "BVP": None, "EDA": "µS", "TEMP": "°C", "HR": "bpm", "IBI": "s"}
 
@@ -34,17 +32,13 @@ def read_export(folder: Path) -> Traces:
         )
         if sensor == "IBI":
             traces.append(
-                Trace([sensor], rows.shape[1], _loader(rows[1:]), nominal_rate(rows[0]), unit, start, rows[0])
+                Trace([sensor], rows.shape[1], loader_of(rows[1:]), nominal_rate(rows[0]), unit, start, rows[0])
             )
         else:
             names, samples = (
                 ([f"ACC.{axis}" for axis in "xyz"], rows[:, 1:] / 64) if sensor == "ACC" else ([sensor], rows[:, 1:])
             )
-            traces.append(Trace(names, samples.shape[1], _loader(samples), float(rows[0, 0]), unit, start))
+            traces.append(Trace(names, samples.shape[1], loader_of(samples), float(rows[0, 0]), unit, start))
     origin = min(trace.start for trace in traces if trace.start is not None).timestamp()
     tags = [float(tag) - origin for path in folder.glob("tags*.csv") for tag in path.read_text().split()]
     return Traces(traces, [(tag, tag, "tag") for tag in tags])
-
-
-def _loader(samples: np.ndarray) -> Callable[[int, int], np.ndarray]:
-    return lambda first, last: samples[:, first:last]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.readers.traces import Trace, Traces, with_clocks
+from patchloom.data.readers.traces import Trace, Traces, loader_of, with_clocks
 from patchloom.errors import InputError, check_memory
 
 _RATE_NAME = re.compile(r"f_?s|sr|(sampl(e|ing)_?)?(rate|freq(uency)?)|srate", re.IGNORECASE)
@@ -98,16 +98,12 @@ def read_matlab(path: Path) -> Traces:
         block = np.atleast_2d(array if array.ndim < 2 or array.shape[0] < array.shape[1] else array.T)
         if block.ndim == 2 and block.shape[1] > 1 and (len(block) <= 64 or block.shape[1] > 10 * len(block)):
             names = [name] if len(block) == 1 else [f"{name}.{index}" for index in range(len(block))]
-            traces.append(Trace(names, block.shape[1], partial(_columns, block), _rate_for(name, rates)))
+            traces.append(Trace(names, block.shape[1], loader_of(block), _rate_for(name, rates)))
     traces = with_clocks(traces)
     # Beside their signals, structs hold spectra, settings and results.
     longest = max((trace.length for trace in traces), default=0)
     minor = [trace.length < longest / 10 and ("/" in trace.names[0] or trace.length < 16) for trace in traces]
     return Traces([replace(trace, aside=aside) for trace, aside in zip(traces, minor, strict=True)])
-
-
-def _columns(block: np.ndarray, first: int, last: int) -> np.ndarray:
-    return block[:, first:last]
 
 
 def _numbers_in(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:

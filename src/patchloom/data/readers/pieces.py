@@ -50,9 +50,9 @@ def training_pieces(
     path: Path, options: ReadOptions, text_columns: Collection[str] = ()
 ) -> Iterator[Recording | pd.DataFrame] | None:
     """None for a file that can be trained on whole. Else evenly spaced pieces, and the first of any other label."""
-    if not path.is_file() or (size := stored_bytes(path)) <= training_bytes():
+    if not path.is_file() or (size := stored_bytes(path)) <= (allowed := training_bytes()):
         return None
-    every, seen = -(-size // min(training_bytes(), LARGE_BYTES)), set[Any]()
+    every, seen = -(-size // min(allowed, LARGE_BYTES)), set[Any]()
     note(f"{path} is too large to hold whole, so one stretch in {every:,} is used")
 
     def is_new(piece: Recording | pd.DataFrame) -> bool:

@@ -33,6 +33,11 @@ class Trace:
     aside: bool = False  # read only when it is asked for by name
 
 
+def loader_of(samples: np.ndarray) -> Callable[[int, int], np.ndarray]:
+    """The `load` of a trace whose samples, (channels, time), are already in memory."""
+    return lambda first, last: samples[:, first:last]
+
+
 @dataclass(frozen=True)
 class Traces:
     traces: list[Trace]
