@@ -130,12 +130,16 @@ def fit_windows(
     run(fitter, lambda: fitter.windows(dataset), dataset.recordings[0].channels, out, json, report)
 
 
-@app.command("forecast", help="Forecast every channel of a series.")
+@app.command("forecast", help="Forecast a series, or many.")
 def fit_forecaster(
     command: typer.Context,
     data: options.Data,
     out: options.ModelOut,
     horizon: Annotated[str, Option(help=f"How far ahead. {_LENGTH}")] = "auto",
+    targets: options.Targets = None,
+    known: options.Known = None,
+    calendar: options.Calendar = False,
+    series: options.Series = None,
     context: Annotated[str, Option(help="How much of the past a forecast sees.")] = "auto",
     validation: Annotated[str, Option(help="The share or length at the end that chooses settings.")] = "0.15",
     test: Test = None,
@@ -163,12 +167,10 @@ def fit_forecaster(
     report: options.Report = None,
 ) -> None:
     _check_out(out, report)
-    from patchloom.data.readers.options import ReadOptions
-    from patchloom.data.readers.recordings import as_recordings
-
-    reading = ReadOptions(**options.reading(command.params))
-    recordings, held_out = as_recordings(data, reading), as_recordings(test, reading) if test else None
-    fitter = _fitter(patchloom.Forecaster, command.params, test=held_out)
+    arguments = command.params | {name: options.split_list(command.params[name]) for name in ("targets", "known")}
+    model, reading = _fitter(patchloom.Forecaster, arguments).template, options.reading(arguments)
+    recordings, held_out = model.history_in(data, **reading), model.history_in(test, **reading) if test else None
+    fitter = _fitter(patchloom.Forecaster, arguments, test=held_out)
     run(fitter, lambda: fitter.forecasts(recordings), recordings[0].channels, out, json, report)
 
 

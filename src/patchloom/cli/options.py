@@ -32,6 +32,10 @@ DayFirst = Annotated[bool | None, Option("--dayfirst/--monthfirst", help="How to
 Variable = Annotated[str | None, Option(help="In a long table: the column that names each reading.")]
 Value = Annotated[str | None, Option(help="In a long table: the column that holds each reading.")]
 Rpm = Annotated[float | None, Option(help="Shaft speed, for lengths in revolutions.")]
+Targets = Annotated[str | None, Option(help="The channels to forecast; the others are then covariates. Default: all.")]
+Known = Annotated[str | None, Option(help="Covariates whose coming values are known: 'price,holiday'.")]
+Calendar = Annotated[bool, Option("--calendar", help="Also learn from the hour, the weekday and the season.")]
+Series = Annotated[str | None, Option(help="In a table of many series: the column that says which a row is of.")]
 Join = Annotated[bool, Option("--join", help="The files are the sensors of one recording.")]
 Per = Annotated[str, Option(help="A row per 'window' or 'case'; for a detector, per 'event' or 'step'.")]
 

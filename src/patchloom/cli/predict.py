@@ -23,6 +23,9 @@ def predict(
     quantiles: Annotated[
         str | None, typer.Option(help="For a forecaster: these levels, such as '0.1,0.5,0.9'.")
     ] = None,
+    future: Annotated[
+        str | None, typer.Option(help="For a forecaster: a table with the coming values of its known covariates.")
+    ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="For photos: go on where a run with this --out stopped.")
     ] = False,
@@ -44,10 +47,10 @@ def _answer(arguments: dict[str, Any], embed: bool) -> None:
     from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files
 
     out = arguments["out"] and Path(arguments["out"])
-    check_output(out, arguments["data"])
+    check_output(out, [*arguments["data"], *filter(None, [arguments["future"]])])
     model = patchloom.load(arguments["model"], precision=arguments["precision"], device=arguments["device"])
-    if arguments["quantiles"] is not None and model.kind != "forecaster":
-        raise InputError("--quantiles is for a forecaster")
+    if (asked := [name for name in ("quantiles", "future") if arguments[name]]) and model.kind != "forecaster":
+        raise InputError(f"--{asked[0]} is for a forecaster")
     units = ("step", "event") if model.kind == "detector" else ("window", "case")
     check_choice("--per", arguments["per"], ("auto", *units))
     if model.kind == "image":
@@ -75,7 +78,8 @@ def _sensors(
     """Tables of rows, in the order of the files."""
     from patchloom.data.readers.options import ReadOptions
     from patchloom.data.readers.pieces import is_large
-    from patchloom.data.readers.recordings import last_piece, read_joined
+    from patchloom.data.readers.recordings import as_recordings, last_piece, read_joined
+    from patchloom.tasks.forecasts import as_levels, tabulate
 
     if embed and model.kind in ("forecaster", "detector"):
         raise InputError(f"a {model.kind} has no embedding; embed with a classifier, a regressor or an image model")
@@ -87,12 +91,17 @@ def _sensors(
         return table
 
     if model.kind == "forecaster":
-        levels = options.split_list(arguments["quantiles"])
-        for recording, before in [(joined[0], 0)] if joined else (last_piece(file, settings) for file in files):
-            table = model.predict(recording) if levels is None else model.predict_quantiles(recording, levels)
+        levels = arguments["quantiles"] and as_levels(options.split_list(arguments["quantiles"]))
+        for file in files[:1] if joined else files:
+            if joined or model.series is not None:
+                recordings, before = joined or as_recordings(file, settings), 0.0
+            else:
+                recording, before = last_piece(file, settings)
+                recordings = [recording]
+            table = tabulate(model, recordings, arguments["future"], levels)
             table = table.set_axis(table.index + before) if before else table
-            table = table.rename_axis(table.index.name or "time").reset_index(allow_duplicates=True)
-            yield table if joined or len(files) == 1 else named(table, recording.source)
+            table = table.rename_axis([name or "time" for name in table.index.names]).reset_index(allow_duplicates=True)
+            yield table if joined or len(files) == 1 else named(table, file)
         return
 
     for large, run in groupby(files, lambda file: not joined and is_large(file) and not model.schema_.coding):

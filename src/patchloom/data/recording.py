@@ -67,6 +67,7 @@ class Recording:
     read_options: Mapping[str, Any] = field(default_factory=dict)  # a model reads later files the same way
     stated_units: Mapping[str, str] = field(default_factory=dict)  # where the file gives them apart from the names
     annotations: pd.DataFrame | None = None  # the file's own: `start` and `end` in seconds, and `label`
+    series: Any = None  # its id, where a table holds several
 
     def __post_init__(self) -> None:
         names = self.channels

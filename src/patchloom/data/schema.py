@@ -66,6 +66,11 @@ class Schema:
     def cadences(self) -> list[Cadence]:
         return [Cadence(*each) for each in self.slow]
 
+    def part(self, places: Sequence[int]) -> "Schema":
+        """Of some channels only, to match and convert them."""
+        channels, units = [self.channels[place] for place in places], [self.units[place] for place in places]
+        return Schema(channels, self.named, self.rate, units=units)
+
     def thinning(self, patch: int, stride: int) -> list[int]:
         """For each channel, the longest step that loses no reading, divides both lengths and leaves two samples."""
         steps, common = [1] * len(self.channels), math.gcd(patch, stride)
@@ -74,12 +79,13 @@ class Schema:
             steps[channel] = next(step for step in range(longest, 0, -1) if common % step == 0)
         return steps
 
-    def measured(self, samples: np.ndarray) -> "Schema":
+    def measured(self, samples: np.ndarray, quietly: bool = False) -> "Schema":
         """With the statistics of (time, channels) training samples."""
         mean, spread = _moments(samples)
         if self.coding:  # scores and roots of counts are on one scale already, and a rare one must stay small
             spread = np.fmax(spread, 1)
-        if empty := [name for name, level in zip(self.channels, mean, strict=True) if np.isnan(level)]:
+        empty = [name for name, level in zip(self.channels, mean, strict=True) if np.isnan(level)]
+        if empty and not quietly:
             note(f"{listed(empty)} holds no values in the training data")
         return replace(self, mean=np.nan_to_num(mean).tolist(), spread=np.nan_to_num(spread).tolist())
 

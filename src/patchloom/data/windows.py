@@ -1,6 +1,6 @@
 """Windows as offsets into shared samples, so memory does not grow with their overlap."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,6 +40,18 @@ class Windows:
 
     def __getitem__(self, index: np.ndarray | slice) -> "Windows":
         return replace(self, start=self.start[index], low=self.low[index], high=self.high[index], case=self.case[index])
+
+    def of_columns(self, places: Sequence[int]) -> "Windows":
+        return replace(self, samples=columns_of(self.samples, places))
+
+    def evenly(self, most: int) -> "Windows":
+        """No more than so many, from all over."""
+        return self[np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(np.int64)]
+
+    def in_batches(self, samples: int) -> Iterator["Windows"]:
+        """Each with about so many samples."""
+        size = max(1, samples // (self.length * self.samples.shape[1]))
+        return (self[first : first + size] for first in range(0, len(self), size))
 
     def take(self, index: np.ndarray | slice = slice(None), channel: np.ndarray | None = None) -> np.ndarray:
         """Copy out some windows: (B, C, L), or (B, 1, L) with a `channel` for each."""
@@ -101,6 +113,11 @@ class Windows:
             return (end - begin) / (last - first)
         seen = np.concatenate([[0], (~missing.all(1)).cumsum()])
         return (seen[end] - seen[begin]) / (last - first)
+
+
+def columns_of(samples: np.ndarray, places: Sequence[int]) -> np.ndarray:
+    """With no copy where they are all of them."""
+    return samples if list(places) == list(range(samples.shape[1])) else samples.take(places, 1)
 
 
 class Corpus:

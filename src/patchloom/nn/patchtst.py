@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from patchloom.errors import MAX_TOKENS, InputError, check_choice, check_limit
 from patchloom.nn.encoder import Encoder
-from patchloom.nn.norms import RevIN, hold_last, present
+from patchloom.nn.norms import LIMIT, RevIN, hold_last, present
 from patchloom.nn.positions import SensorPositions, TimePositions
 from patchloom.nn.tokenizers.signal import TOKENIZERS
 from patchloom.store.configs import EncoderConfig
@@ -89,3 +89,31 @@ class BlendedForecast(nn.Module):
         linear = self.linear_inputs(standard) @ self.linear
         blend = torch.lerp(linear, self.transformer.forecast_standard(standard), self.share)
         return self.transformer.revin.restore(blend, statistics)
+
+
+class CovariateForecast(nn.Module):
+    """Forecasts the first `targets` of its channels: `own`, plus a linear map of every channel's last `lags` samples.
+
+    `own` reads the first channels, which are the targets or all of them.
+    """
+
+    cross: Tensor
+    scale: Tensor
+
+    def __init__(self, own: BlendedForecast, channels: int, targets: int, lags: int) -> None:
+        super().__init__()
+        self.own, self.targets, self.lags = own, targets, lags
+        self.register_buffer("cross", torch.zeros(channels * lags, targets * own.linear.shape[1]))
+        self.register_buffer("scale", torch.ones(channels, 1, dtype=torch.float64))
+
+    def cross_inputs(self, x: Tensor) -> Tensor:
+        standard, (_, spread) = self.own.transformer.revin(x)
+        recent = hold_last(standard, present(standard))[..., -self.lags :] * spread / self.scale
+        return recent.clamp(-LIMIT, LIMIT).flatten(1).to(self.cross.dtype)
+
+    def from_own_past(self, x: Tensor) -> Tensor:
+        return self.own(x[:, : self.own.transformer.channels])[:, : self.targets]
+
+    def forward(self, x: Tensor) -> Tensor:
+        added = (self.cross_inputs(x) @ self.cross).unflatten(1, (self.targets, -1))
+        return self.from_own_past(x) + added * self.scale[: self.targets]

@@ -18,9 +18,10 @@ import safetensors.numpy
 import patchloom
 from patchloom.errors import InputError
 from patchloom.store.atomic import PARTIAL, check_writable, publishing
+from patchloom.store.migrations import upgraded
 from patchloom.store.tensors import read_json, reading
 
-FORMAT = 1
+FORMAT = 2
 CONFIG = "patchloom.json"
 _WEIGHTS = re.compile(r"weights-([0-9a-f]{16})\.safetensors")
 
@@ -84,7 +85,7 @@ def open_model(folder: Path) -> SavedModel:
             )
         if not _WEIGHTS.fullmatch(config["weights"]):
             raise ValueError(f"{config['weights']!r} is not the name of a weights file inside the folder")
-        return SavedModel(folder, config["kind"], config, folder / config["weights"])
+        return SavedModel(folder, config["kind"], upgraded(config), folder / config["weights"])
 
 
 def _weights_name(digest: Any) -> str:

@@ -269,8 +269,11 @@ class SensorModel(Fitted, BaseEstimator):
         with few_notes():
             corpus = Corpus([self.schema_.conform(recording, longest_gap) for recording in recordings])
         if self.schema_.mean:
-            self.schema_.check_scale(corpus.samples)
+            self.check_scale(corpus.samples)
         return corpus
+
+    def check_scale(self, samples: np.ndarray) -> None:
+        self.schema_.check_scale(samples)
 
     def _batches(self, count: int, length: int, channels: int) -> list[slice]:
         """Batches sized by samples and tokens, so that a thousand channels take no more memory than one."""

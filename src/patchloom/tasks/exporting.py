@@ -127,5 +127,6 @@ def _sensors(model: Any) -> _Export:
     examples = (mean + scale * np.random.default_rng(0).standard_normal((3, len(mean), length))).astype(kind)
     examples[1, 0, length // 2 : length // 2 + length // 4] = np.nan
     about = {"channels": model.channels_, "rate": model.rate_, "classes": getattr(model, "class_list_", None)}
+    about |= {"targets": model.targets_} if model.kind == "forecaster" else {}
     module = _Function(network, lambda x: tuple(output.to(x.dtype) for output in function(x.double())))
     return _Export(module, "samples", outputs, examples, about)

@@ -16,6 +16,7 @@ from patchloom.data.readers.recordings import as_recording
 from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError, check_limit, listed
 from patchloom.runtime.steps import Stepper
+from patchloom.tasks.forecast_inputs import Cases, calendar_of
 
 _MOST_MOMENTS = 32
 _MOST_CHANNELS = 256
@@ -45,19 +46,16 @@ def explain_recording(model: Any, x: Any, label: Any = None) -> SensorExplanatio
         return _alarms(model, model.signal_of(x))
     check_limit("channels to explain", len(model.channels_), _MOST_CHANNELS, "fit on fewer channels")
     length = model.context_ if model.kind == "forecaster" else model.window_
-    signal = model.schema_.conform(as_recording(x, ReadOptions(**model.reading())), length)
+    recording = as_recording(x, ReadOptions(**model.reading()))
+    if model.kind == "forecaster" and model.roles.known:
+        recording = model.roles.history(model.schema_, recording)
+    signal = model.schema_.conform(recording, length)
     whole = pd.DataFrame({"recording": [0], "start": 0, "end": len(signal.recording)})
     windows = Corpus([signal]).windows(whole, length, getattr(model, "hop_", length), reach_end=True)
     if not len(windows := windows[windows.share_present() > 0]):
         raise InputError(f"{signal.recording.source} holds no values")
     if model.kind == "forecaster":
-        scale, last = model.schema_.scale[:, None], windows[-1:]
-        forecast = model.predict(last.take())
-
-        def change(cases: np.ndarray) -> np.ndarray:
-            return np.sqrt(np.nanmean(np.square((model.predict(cases) - forecast) / scale), (1, 2)))
-
-        return _blanked(model, signal, last, change, None)
+        return _blanked(model, signal, windows[-1:], _forecast_change(model, signal, windows[-1:].take()), None)
 
     answers = model.answers_for(windows)
     if model.kind == "regressor":  # the window whose value is furthest from the usual
@@ -82,6 +80,21 @@ def explain_recording(model: Any, x: Any, label: Any = None) -> SensorExplanatio
         lambda cases: most - odds(model.predict_proba(cases)),
         model.class_list_[index],
     )
+
+
+def _forecast_change(model: Any, signal: Signal, context: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    roles, schema, horizon = model.roles, model.schema_, model.horizon_
+    gain = roles.gain(schema, signal.values, signal.recording.series)[None]
+    calendar = calendar_of(signal, len(signal) + np.arange(-model.context_, horizon), roles.cycles)[None]
+
+    def forecast(cases: np.ndarray) -> np.ndarray:
+        # What is known ahead adds the same to every case, so any values serve.
+        future = np.zeros((len(cases), len(roles.known), horizon))
+        prepared = roles.cases(schema, cases, gain, future, calendar.repeat(len(cases), 0))
+        return model.answer(Cases(prepared.contexts)) / schema.scale[roles.targets, None]
+
+    usual = forecast(context)
+    return lambda cases: np.sqrt(np.nanmean(np.square(forecast(cases) - usual), (1, 2)))
 
 
 def _blanked(

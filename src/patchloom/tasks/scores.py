@@ -126,35 +126,35 @@ def score_answers(answers: pd.DataFrame, baseline_name: str, unit: str) -> Evalu
 def score_forecasts(
     batches: Iterable[tuple[np.ndarray, ...]],
     channels: Sequence[str],
-    scale: np.ndarray,
+    scales: np.ndarray,
     baseline_name: str,
+    series: pd.Index | None,
 ) -> Evaluation:
-    """Score batches of truth, forecast, baseline and an 80% interval's ends, each (B, C, horizon), where known."""
-    absolute, squared, known, count = (
-        np.zeros((2, len(channels))),
-        np.zeros((2, len(channels))),
-        np.zeros(len(channels)),
-        0,
-    )
-    covered = np.zeros(len(channels))
-    for truth, *forecasts, low, high in batches:
+    """Score batches of truth, forecast, baseline and an 80% interval's ends, each (B, C, horizon), where known.
+
+    A batch begins with the number of each forecast's signal, which is its row of `scales`, (signals, C).
+    """
+    sums, count = np.zeros((len(scales), 6, len(channels))), 0
+    for signals, truth, *forecasts, low, high in batches:
         errors = np.stack(forecasts) - truth
         usable = ~np.isnan(errors).any(0)
         errors = np.where(usable, errors, 0)
-        absolute += np.abs(errors).sum((1, 3))
-        squared += np.square(errors).sum((1, 3))
-        covered += (usable & (low <= truth) & (truth <= high)).sum((0, 2))
-        known += usable.sum((0, 2))
+        parts = *np.abs(errors), *np.square(errors), usable & (low <= truth) & (truth <= high), usable
+        np.add.at(sums, signals, np.stack([part.sum(-1) for part in parts], 1))
         count += len(truth)
-    known[known == 0] = np.nan
-    mae, mse = absolute / known, squared / known
-    model, baseline = (
-        {"mse": float(np.nanmean(mse[row] / scale**2)), "mae": float(np.nanmean(mae[row] / scale))} for row in (0, 1)
-    )
-    model["coverage_80"] = float(covered.sum() / np.nansum(known))
-    table = pd.DataFrame(
-        {"mae": mae[0], "rmse": mse[0] ** 0.5, "baseline_mae": mae[1], "coverage_80": covered / known},
-        pd.Index(channels, name="channel"),
-    )
-    units = "mse and mae are in standard deviations of the training data; each channel's errors are in its own unit"
-    return Evaluation(model, baseline_name, baseline, count, "forecasts", per_channel=table, notes=[units])
+
+    def means(totals: np.ndarray) -> pd.DataFrame:
+        table = pd.DataFrame(totals.T, columns=["mae", "baseline_mae", "mse", "baseline_mse", "coverage_80", "known"])
+        return table.div(table.pop("known"), axis=0)
+
+    scaled = sums / scales[:, None] ** np.c_[[1, 1, 2, 2, 0, 0]]
+    overall, table = means(scaled.sum(0)).mean(), means(sums.sum(0)).set_axis(pd.Index(channels, name="channel"))
+    model, baseline = ({name: float(overall[whose + name]) for name in ("mse", "mae")} for whose in ("", "baseline_"))
+    model["coverage_80"] = float(sums[:, 4].sum() / sums[:, 5].sum())
+    result = Evaluation(model, baseline_name, baseline, count, "forecasts")
+    result.per_channel = table.assign(rmse=table["mse"] ** 0.5)[["mae", "rmse", "baseline_mae", "coverage_80"]]
+    if series is not None:
+        result.per_group = means(scaled.sum(2).T).set_axis(series)[["mse", "mae", "baseline_mae", "coverage_80"]]
+    whose = "the training data" if series is None else "each series"
+    result.notes.append(f"mse and mae are in standard deviations of {whose}; each channel's errors are in its own unit")
+    return result

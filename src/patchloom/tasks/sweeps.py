@@ -11,8 +11,7 @@ from sklearn.base import clone
 
 from patchloom.data.lengths import Length
 from patchloom.data.readers.datasets import as_dataset
-from patchloom.data.readers.options import ReadOptions, as_list
-from patchloom.data.readers.recordings import as_recordings
+from patchloom.data.readers.options import as_list
 from patchloom.errors import InputError, check_positive
 from patchloom.feedback import note, tracked
 from patchloom.patches import patch_grid
@@ -43,7 +42,7 @@ def sweep(
     forecasts, name, rows, refusals = model.kind == "forecaster", _SCORES[model.kind], [], []
     if forecasts and test_groups is not None:
         raise InputError("a forecaster is tested on the end of each series, not on groups")
-    data = as_recordings(data, ReadOptions(rate=model.rate)) if forecasts else as_dataset(data, y, groups)
+    data = model.history_in(data) if forecasts else as_dataset(data, y, groups)
     ways, count = list(product(*map(as_list, (patch, stride, tokenizer)))), int(np.ceil(check_positive("seeds", seeds)))
     for way in tracked(ways, len(ways), "Sweeping", model.progress):
         settings, scores, started = dict(zip(("patch", "stride", "tokenizer"), way, strict=True)), [], time.monotonic()

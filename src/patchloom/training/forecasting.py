@@ -1,7 +1,8 @@
 """Fitting a `BlendedForecast`: solve its linear map, train its transformer, and let validation mix them."""
 
+from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,19 +10,16 @@ import torch
 from torch import Tensor
 
 from patchloom.data.windows import Windows
-from patchloom.nn.patchtst import BlendedForecast, PatchTST
-from patchloom.training.intervals import Intervals
+from patchloom.nn.patchtst import BlendedForecast, CovariateForecast, PatchTST
 from patchloom.training.loop import Plan, Run, train
-from patchloom.training.ridge import Ridge
+from patchloom.training.ridge import PENALTIES, Ridge
 
 BATCH_SERIES = 128
 _LEARNING_RATE = 8e-3  # at a width of 32
-_PENALTIES = [1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0]
 _RIDGE_SAMPLES = 2**24
 _VALIDATION_SAMPLES = 2**22
 _REFIT_SHARE = 0.25  # of the steps
-# Validation must hold about this many separate horizons before it outweighs an even blend.
-_BLEND_DOUBT = 20
+_DOUBT = 20  # validation must hold about this many separate horizons before it counts for half
 
 
 class Batch(NamedTuple):
@@ -39,18 +37,17 @@ class ForecastTrainer:
         # Independent channels are drawn one at a time, which makes a batch far more varied.
         self.together = network.transformer.channels if network.transformer.mix_channels else 1
 
-    def fit(self, training: Windows, validation: Windows, steps: int, everything: Windows | None) -> Intervals:
-        """Fit the network in place. With `everything`, train on from the chosen settings with the newest data too."""
+    def fit(self, training: Windows, validation: Windows, steps: int, will_refit: bool) -> None:
+        """Fit the network in place."""
         network = self.network
         held_out = self._spread_over(validation, _VALIDATION_SAMPLES)
         inputs = torch.cat([self._linear_inputs(batch) for batch in held_out])
         target = torch.cat([batch.target.flatten(0, 1) for batch in held_out])
-        solutions = list(self._ridge(training).solutions(_PENALTIES))
+        solutions = list(self._ridge(training).solutions(PENALTIES))
         choice = int(np.argmin([(inputs @ weights - target).square().nanmean().item() for weights in solutions]))
         network.linear.copy_(solutions[choice])
         linear_error = (inputs @ network.linear - target).nan_to_num()
-        horizons = len(validation) / network.linear.shape[1]
-        trust, best = horizons / (horizons + _BLEND_DOUBT), float("inf")
+        self.penalty, trust, best = PENALTIES[choice], trust_in(validation, network.linear.shape[1]), float("inf")
         network.share.zero_()  # until the transformer has been checked
 
         @torch.no_grad()
@@ -67,30 +64,20 @@ class ForecastTrainer:
                 network.share.copy_(share)
                 network.transformer.load_state_dict(averaged.state_dict())
 
-        plan = Plan(steps, _LEARNING_RATE * (32 / network.transformer.encoder.config.width) ** 0.5, averaging=0.1)
-        checked = replace(plan, checks=np.linspace(0.25, 1, 4).tolist())
-        time_share = 1.0 if everything is None else 0.9 / (1 + _REFIT_SHARE)
-        loss = lambda transformer: self._loss(transformer, training)  # noqa: E731
-        averaged = train(deepcopy(network.transformer), loss, checked, self.run, keep_if_best, time_share)
+        rate = _LEARNING_RATE * (32 / network.transformer.encoder.config.width) ** 0.5
+        self.plan = Plan(steps, rate, averaging=0.1, checks=np.linspace(0.25, 1, 4).tolist())
+        time_share = 0.9 / (1 + _REFIT_SHARE) if will_refit else 1.0
+        loss = partial(self._loss, windows=training)
+        averaged = train(deepcopy(network.transformer), loss, self.plan, self.run, keep_if_best, time_share)
         if self.run.stopped == "interrupted":
             keep_if_best(averaged)
-        # Before the refit, after which these would no longer be errors on unseen data.
-        intervals = self._intervals(held_out, linear_error, horizons)
-        if self.run.stopped != "interrupted" and everything is not None:
-            network.linear.copy_(next(self._ridge(everything).solutions([_PENALTIES[choice]])))
-            plan = Plan(max(1, round(steps * _REFIT_SHARE)), plan.learning_rate / 3, averaging=0.3)
-            loss = lambda transformer: self._loss(transformer, everything)  # noqa: E731
-            network.transformer = train(network.transformer, loss, plan, self.run)
-        return intervals
 
-    @torch.no_grad()
-    def _intervals(self, held_out: list[Batch], linear_error: Tensor, horizons: float) -> Intervals:
-        _, source, spread, target = (torch.cat(parts).flatten(0, 1) for parts in zip(*held_out, strict=True))
-        own = torch.cat([_forecast(self.network.transformer, batch).flatten(0, 1) for batch in held_out])
-        errors = -linear_error.lerp(own - target, self.network.share)
-        return Intervals.measure(
-            errors.cpu().numpy(), spread[:, 0].cpu().numpy(), source.cpu().numpy(), len(self.scale), horizons
-        )
+    def refit(self, everything: Windows) -> None:
+        """Train on from the chosen settings, with the newest data too."""
+        self.network.linear.copy_(next(self._ridge(everything).solutions([self.penalty])))
+        plan = Plan(max(1, round(self.plan.steps * _REFIT_SHARE)), self.plan.learning_rate / 3, averaging=0.3)
+        loss = partial(self._loss, windows=everything)
+        self.network.transformer = train(self.network.transformer, loss, plan, self.run)
 
     def _batch(self, windows: Windows, series: np.ndarray) -> Batch:
         """`series` numbers the windows, or each channel of each window where channels are drawn alone."""
@@ -132,6 +119,50 @@ class ForecastTrainer:
         batch = self._batch(windows, self.random.integers(self._count(windows), size=size))
         # The absolute error generalises better than the squared one, even when judged by the squared.
         return ((_forecast(transformer, batch) - batch.target.nan_to_num()).abs() * ~batch.target.isnan()).mean()
+
+
+def trust_in(validation: Windows, horizon: int) -> float:
+    return len(validation) / (len(validation) + _DOUBT * horizon)
+
+
+class CrossTrainer:
+    """Solves the map of a `CovariateForecast` for what the targets' own past leaves unexplained."""
+
+    def __init__(self, network: CovariateForecast) -> None:
+        self.network = network
+
+    @torch.no_grad()
+    def fit(self, training: Windows, validation: Windows) -> None:
+        """Each target gets the penalty that validation favours, or no map at all."""
+        inputs, missed = map(torch.cat, zip(*self._rows(validation, _VALIDATION_SAMPLES), strict=True))
+        ridge, targets = self._ridge(training), self.network.targets
+        errors = [(inputs @ weights - missed).square().nansum(0) for weights in ridge.solutions(PENALTIES)]
+        errors.append(0.99 * missed.square().nansum(0))  # the best of many penalties gains about that by chance
+        self.choice = torch.stack(errors).unflatten(1, (targets, -1)).sum(-1).argmin(0)
+        self._solve(ridge)
+
+    @torch.no_grad()
+    def refit(self, everything: Windows) -> None:
+        self._solve(self._ridge(everything))
+
+    def _solve(self, ridge: Ridge) -> None:
+        columns = self.choice.repeat_interleave(self.network.own.linear.shape[1])
+        for index, weights in enumerate(ridge.solutions(PENALTIES)):
+            self.network.cross[:, columns == index] = weights[:, columns == index]
+
+    def _ridge(self, windows: Windows) -> Ridge:
+        ridge = Ridge(len(cross := self.network.cross), cross.shape[1], cross.device)
+        for inputs, missed in self._rows(windows, 2 * _RIDGE_SAMPLES):
+            ridge.add(inputs, missed)
+        return ridge
+
+    def _rows(self, windows: Windows, samples: int) -> Iterator[tuple[Tensor, Tensor]]:
+        network, size = self.network, windows.length * len(self.network.scale)
+        for some in windows.evenly(max(samples // size, 1024)).in_batches(2**19):
+            x = torch.from_numpy(some.take()).to(network.scale)
+            past, truth = x.tensor_split([network.own.transformer.context], -1)
+            missed = (truth[:, : network.targets] - network.from_own_past(past)) / network.scale[: network.targets]
+            yield network.cross_inputs(past), missed.flatten(1).float()
 
 
 def _forecast(transformer: PatchTST, batch: Batch) -> Tensor:

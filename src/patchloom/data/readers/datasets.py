@@ -20,7 +20,7 @@ from patchloom.data.readers.paths import (
     is_path,
 )
 from patchloom.data.readers.pieces import training_pieces
-from patchloom.data.readers.recordings import as_recording, from_table, sampled_recordings
+from patchloom.data.readers.recordings import as_recording, from_table, sampled_recordings, split_by
 from patchloom.data.readers.tables import is_table, marks_anomalies, tidy
 from patchloom.data.recording import Recording, as_floats
 from patchloom.errors import InputError, listed
@@ -224,12 +224,8 @@ def _labelled_table(
 ) -> Dataset:
     """A recording for each group, and a case for each run of one label."""
     reserved = list(dict.fromkeys(name for name in (label, group) if name))
-    if group and (blank := table[group].isna() & table.notna().any(axis=1)).any():
-        raise InputError(f"{source}: row {blank.idxmax() + 1:,} has no {group}")
     recordings, runs, groups = [], [], []
-    for name, rows in table.groupby(group, sort=False) if group else [(None, table)]:
-        rows.attrs = table.attrs
-        part = source if group is None else f"{source} ({group} {name})"
+    for name, rows, part in split_by(table, group, source) if group else [(None, table, source)]:
         recording, columns = from_table(rows, options, part, reserved, from_file)
         labels = columns[label] if label else pd.Series(None, range(len(recording)), object)
         runs.append(label_runs(labels))

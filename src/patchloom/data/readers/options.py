@@ -18,6 +18,7 @@ class ReadOptions:
     dayfirst: bool | None = None  # settles dates such as 01/02/2024
     variable: str | None = None  # of a long table: the column that names each reading
     value: str | None = None  # and the column that holds it
+    series: str | None = None  # for a forecaster: the column that says which series a row is of
     assumed_rate: float | None = None  # a model's own, for data that gives no rate or no unit of time
 
     def __post_init__(self) -> None:
@@ -39,12 +40,14 @@ class ReadOptions:
         elif isinstance(self.channels, Mapping):
             chosen = {}
             for new, pattern in self.channels.items():
-                found = _matching(pattern, names) or _required(new, names, source, pattern)
+                found = _matching(pattern, names) or require_channels(new, names, source, pattern)
                 if len(found) > 1:
                     raise InputError(f"{pattern!r} is to name one channel of {source}, but matches {listed(found)}")
                 chosen[found[0]] = new
         else:
-            chosen = {name: name for pattern in as_list(self.channels) for name in _required(pattern, names, source)}
+            chosen = {
+                name: name for pattern in as_list(self.channels) for name in require_channels(pattern, names, source)
+            }
         excluded = {name for pattern in as_list(self.exclude) for name in _matching(pattern, names)}
         return {name: new for name, new in chosen.items() if name not in excluded}
 
@@ -74,7 +77,7 @@ def _matching(pattern: str, names: Sequence[str]) -> list[str]:
     )
 
 
-def _required(pattern: str, names: Sequence[str], source: str, asked: str | None = None) -> list[str]:
+def require_channels(pattern: str, names: Sequence[str], source: str, asked: str | None = None) -> list[str]:
     found = _matching(pattern, names)
     if not found:
         raise InputError(f"{source} has no channel {asked or pattern!r}; it has {listed(names, 30)}")

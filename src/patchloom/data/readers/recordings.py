@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -13,11 +13,12 @@ import pandas as pd
 
 from patchloom.data.readers.files import find_recordings, holds_traces, naming, open_traces, read_table
 from patchloom.data.readers.long import long_columns, long_recording
-from patchloom.data.readers.options import ReadOptions
+from patchloom.data.readers.options import ReadOptions, require_column
 from patchloom.data.readers.paths import PathLike, are_paths, is_path
 from patchloom.data.readers.pieces import is_large, read_pieces, training_pieces
 from patchloom.data.readers.tables import is_table, tidy, to_recording
 from patchloom.data.recording import Recording, join
+from patchloom.errors import InputError
 from patchloom.feedback import few_notes
 
 
@@ -38,6 +39,11 @@ def as_recording(data: Any, options: ReadOptions | None = None, source: str = "t
     options = options or ReadOptions()
     if isinstance(data, Recording):
         return data.with_rate(options.rate)
+    if options.series is not None and (is_path(data) or is_table(data)):
+        first, *others = _each_series(data, options)
+        if others:
+            raise InputError(f"the data holds {len(others) + 1:,} series by {options.series}; give the rows of one")
+        return first
     if is_path(data):
         return _read_path(data, options)
     if is_table(data):
@@ -49,6 +55,8 @@ def as_recording(data: Any, options: ReadOptions | None = None, source: str = "t
 
 def as_recordings(data: Any, options: ReadOptions) -> list[Recording]:
     """Whatever a user may pass for one series or several. Here each file of a folder or a glob is its own."""
+    if options.series is not None:
+        return _each_series(data, options)
     if are_paths(data):
         with few_notes():
             return [each for path in find_recordings(data) for each in sampled_recordings(path, options)]
@@ -57,6 +65,37 @@ def as_recordings(data: Any, options: ReadOptions) -> list[Recording]:
         return [as_recording(data, options)]
     with few_notes():
         return [as_recording(item, options, f"series {index}") for index, item in enumerate(data)]
+
+
+def _each_series(data: Any, options: ReadOptions) -> list[Recording]:
+    """The recordings in tables whose `series` column says which one a row is of."""
+    if isinstance(data, Recording):
+        return [data.with_rate(options.rate)]
+    if not is_path(data) and not is_table(data):
+        if not isinstance(data, list | tuple) or not data:
+            raise InputError(f"series is {options.series!r}, the name of a column, so the data must be a table")
+        return [each for item in data for each in _each_series(item, options)]
+    column, recordings = str(options.series), []
+    files = find_recordings(data) if is_path(data) else []
+    tables = {str(file): read_table(file, [column.casefold()]) for file in files} or {
+        "the data": tidy(data, "the data")
+    }
+    with few_notes():
+        for source, table in tables.items():
+            found = require_column("series", column, list(table), source)
+            for name, rows, part in split_by(table, found, source):
+                recording = from_table(rows, options, part, [found], from_file=bool(files))[0]
+                recordings.append(replace(recording, series=name))
+    return recordings
+
+
+def split_by(table: pd.DataFrame, column: str, source: str) -> Iterator[tuple[Any, pd.DataFrame, str]]:
+    """For each value of a column: that value, its rows, and a name for them."""
+    if (blank := table[column].isna() & table.notna().any(axis=1)).any():
+        raise InputError(f"{source}: row {blank.idxmax() + 1:,} has no {column}")
+    for name, rows in table.groupby(column, sort=False):
+        rows.attrs = table.attrs
+        yield name, rows, f"{source} ({column} {name})"
 
 
 def from_table(
