@@ -9,27 +9,25 @@ from pathlib import Path
 
 from benchmarks import (
     basics,
-    classification,
     detection,
     few_photos,
-    forecasting,
     images,
-    more_series,
+    pretraining,
     reading,
     rigs,
-    small_sets,
+    scorecard,
     streams,
     sweep,
+    tokens,
 )
 from benchmarks.harness import ROOT
 
 SUITES = {
-    "forecasting": forecasting,
-    "classification": classification,
+    "scorecard": scorecard,
+    "tokens": tokens,
+    "pretraining": pretraining,
     "detection": detection,
     "streams": streams,
-    "more_series": more_series,
-    "small_sets": small_sets,
     "sweep": sweep,
     "rigs": rigs,
     "reading": reading,

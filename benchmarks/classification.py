@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import pandas as pd
 
-from benchmarks.harness import markdown, mean, measure, timed
+from benchmarks.harness import timed
 
 TEST_PEOPLE = [2, 4, 9, 10, 12, 13, 18, 20, 24]
 WINDOW, HOP = 128, 64
@@ -36,12 +36,30 @@ def score(data: dict[str, np.ndarray], fit: Any, predict: Any) -> dict[str, Any]
     return {"accuracy": accuracy, "fit": fit_seconds, "predict": sorted(seconds for _, seconds in runs)[1]}
 
 
-def patchloom(path: str, seed: int) -> dict[str, Any]:
+def patchloom(path: str, seed: int, tokenizer: str = "auto") -> dict[str, Any]:
     from patchloom import Classifier
 
     data = dict(np.load(path))
-    model = Classifier(random_state=seed)
+    model = Classifier(random_state=seed, tokenizer=tokenizer)
     return score(data, lambda: model.fit(data["X"], data["y"], data["groups"]), Classifier.predict)
+
+
+def few_labels(path: str, seed: int) -> dict[str, Any]:
+    """A twentieth of the training windows keep their labels. Pretraining sees them all, and no test person."""
+    from patchloom import Classifier, Pretrainer
+    from patchloom.tasks import classifier
+
+    data = dict(np.load(path))
+    few = np.random.default_rng(seed).permutation(len(data["y"]))[: len(data["y"]) // 20]
+    start, seconds = timed(lambda: Pretrainer(random_state=seed).fit(data["X"]))
+
+    def accuracy(init: Any) -> float:
+        model = Classifier(init=init, random_state=seed).fit(data["X"][few], data["y"][few], data["groups"][few])
+        return model.score(data["X_test"], data["y_test"])
+
+    figures = {"fresh": accuracy(None), "pretrained": accuracy(start), "seconds": seconds}
+    classifier._FEW_WINDOWS = 0  # no ridge on fixed kernels
+    return figures | {"fresh alone": accuracy(None), "pretrained alone": accuracy(start)}
 
 
 def minirocket(path: str, seed: int) -> dict[str, Any]:
@@ -72,29 +90,3 @@ def inception_time(path: str, seed: int) -> dict[str, Any]:
     return score(
         data, fit, lambda learner, X: learner.dls.vocab[learner.get_X_preds(X.astype(np.float32))[0].argmax(1).tolist()]
     )
-
-
-def report(data: Path, scratch: Path) -> str:
-    path = scratch / "hapt.npz"
-    write_windows(data / "hapt", path)
-    runs: dict[str, list[dict[str, Any]]] = {"patchloom": [], "aeon MiniRocket": []}
-    for seed in range(3):  # in turns, so that a slow spell of the machine falls on both
-        runs["patchloom"].append(measure(patchloom, path, seed))
-        runs["aeon MiniRocket"].append(measure(minirocket, path, seed, peer=True))
-    runs["tsai InceptionTime, 3 epochs"] = [measure(inception_time, path, 0, peer=True)]
-
-    def seconds(own: list[dict[str, Any]], name: str) -> str:
-        ratio = mean(own, name) / mean(runs["patchloom"], name)
-        return f"{mean(own, name):.3g} s" + ("" if own is runs["patchloom"] else f" ({ratio:.1f}× as long)")
-
-    rows = [
-        [
-            name,
-            f"{mean(own, 'accuracy'):.3f}",
-            ", ".join(f"{run['accuracy']:.3f}" for run in own),
-            seconds(own, "fit"),
-            seconds(own, "predict"),
-        ]
-        for name, own in runs.items()
-    ]
-    return markdown(["", "accuracy", "each seed", "fit", "predict"], rows)

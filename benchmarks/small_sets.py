@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import markdown, measure, timed
+from benchmarks.harness import timed
 
 Split = tuple[list[np.ndarray], Any, Any, list[np.ndarray], Any]  # X, y, groups, X_test, y_test
 BEATS = dict.fromkeys("NLRej", "N") | dict.fromkeys("AaJS", "S") | dict.fromkeys("VE", "V")
@@ -24,11 +24,11 @@ def archives(folder: Path) -> list[Split]:
 
 def bearings(folder: Path) -> tuple[list[Split], list[Split]]:
     """From no load to full load; and, at no load, the kinds of fault with each size left out in turn."""
-    import patchloom
+    from patchloom import read
 
     rows = []
     for path in sorted(folder.glob("12k_DE/*_[03].mat")):
-        signal, (fault, load) = patchloom.read(path, channels="*_DE_time").main.values[0], path.stem.split("_")
+        signal, (fault, load) = read(path, channels="*_DE_time").main.values[0], path.stem.split("_")
         rows += [(window, fault, load) for window in signal[: len(signal) // 2048 * 2048].reshape(-1, 1, 2048)]
     X, faults, loads = map(np.array, zip(*rows, strict=True))
     kinds, sizes = (np.array([fault.split("@")[0][part] for fault in faults]) for part in (slice(-3), slice(-3, None)))
@@ -42,12 +42,12 @@ def beats(folder: Path) -> list[Split]:
     """Two seconds of the first lead at 120 Hz around every third beat."""
     from scipy.signal import resample_poly
 
-    import patchloom
+    from patchloom import read
 
     def cut(records: list[int]) -> list[Any]:
         rows = []
         for record in records:
-            recording = patchloom.read(folder / f"{record}.hea", channels="MLII")
+            recording = read(folder / f"{record}.hea", channels="MLII")
             signal = resample_poly(recording["MLII"], 1, 3)
             for seconds, _, symbol in recording.annotations[5:-5:3].itertuples(index=False):
                 rows += (
@@ -79,39 +79,27 @@ def scored(path: str, fit: Any, pad: bool) -> dict[str, Any]:
     }
 
 
-def ours(path: str) -> dict[str, Any]:
+def patchloom(path: str, seed: int, tokenizer: str = "auto") -> dict[str, Any]:
     from patchloom import Classifier
 
     logging.disable()
-    return scored(path, lambda X, y, groups: Classifier().fit(X, y, groups), pad=False)
+    return scored(
+        path, lambda X, y, groups: Classifier(random_state=seed, tokenizer=tokenizer).fit(X, y, groups), pad=False
+    )
 
 
-def minirocket(path: str) -> dict[str, Any]:
+def minirocket(path: str, seed: int) -> dict[str, Any]:
     from aeon.classification.convolution_based import MiniRocketClassifier
 
-    model = MiniRocketClassifier(n_jobs=len(os.sched_getaffinity(0)), random_state=0)
+    model = MiniRocketClassifier(n_jobs=len(os.sched_getaffinity(0)), random_state=seed)
     for channels in 1, 2:  # numba compiles here, untimed
         model.clone().fit(np.random.default_rng(0).random((10, channels, 20)), np.arange(10) % 2)
     return scored(path, lambda X, y, groups: model.clone().fit(X, y), pad=True)
 
 
-def report(data: Path, scratch: Path) -> str:
-    loads, sizes = bearings(data / "cwru")
-    jobs = {
-        ("nine UEA and UCR problems", "accuracy"): archives(data / "uea_ucr"),
-        ("CWRU, 9 faults, another load", "accuracy"): loads,
-        ("CWRU, 3 kinds, an unseen size", "accuracy"): sizes,
-        ("MIT-BIH, 3 kinds of beat, unseen patients", "f1"): beats(data / "mitdb"),
-    }
-    rows = []
-    for (title, score), splits in jobs.items():
-        table = np.empty(len(splits), object)
-        for row, split in enumerate(splits):
-            table[row] = split
-        np.save(path := scratch / "splits.npy", table)
-        runs = measure(ours, path), measure(minirocket, path, peer=True)
-        name = "macro F1" if score == "f1" else score
-        rows.append(
-            [f"{title}: {name}", *(f"{run[score]:.3f}" for run in runs), *(f"{run['fit']:.1f} s" for run in runs)]
-        )
-    return markdown(["", "patchloom", "MiniRocket", "patchloom's fit", "MiniRocket's fit"], rows)
+def write_splits(splits: list[Split], path: Path) -> Path:
+    table = np.empty(len(splits), object)
+    for row, split in enumerate(splits):
+        table[row] = split
+    np.save(path, table)
+    return path

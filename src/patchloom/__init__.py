@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from patchloom.data.readers.recordings import read
     from patchloom.data.recording import Recording
     from patchloom.patches import kernel_to_projection, patch_embed, patchify, projection_to_kernel
+    from patchloom.store.configs import AdaptiveConfig, ValuesConfig
     from patchloom.tasks.classifier import Classifier
     from patchloom.tasks.detector import AnomalyDetector
     from patchloom.tasks.evaluation import evaluate
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from patchloom.tasks.inspection import inspect
     from patchloom.tasks.loading import load
     from patchloom.tasks.optimizing import optimize
+    from patchloom.tasks.pretrainer import Pretrainer
     from patchloom.tasks.regressor import Regressor
     from patchloom.tasks.similarity import similar
     from patchloom.tasks.sweeps import sweep
@@ -31,14 +33,17 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdaptiveConfig",
     "AnomalyDetector",
     "Classifier",
     "Dataset",
     "Forecaster",
     "ImageClassifier",
     "InputError",
+    "Pretrainer",
     "Recording",
     "Regressor",
+    "ValuesConfig",
     "evaluate",
     "export",
     "inspect",
@@ -56,13 +61,16 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AdaptiveConfig": "store.configs",
     "AnomalyDetector": "tasks.detector",
     "Classifier": "tasks.classifier",
     "Dataset": "data.dataset",
     "Forecaster": "tasks.forecaster",
     "ImageClassifier": "tasks.image_classifier",
+    "Pretrainer": "tasks.pretrainer",
     "Recording": "data.recording",
     "Regressor": "tasks.regressor",
+    "ValuesConfig": "store.configs",
     "evaluate": "tasks.evaluation",
     "export": "tasks.exporting",
     "inspect": "tasks.inspection",

@@ -27,13 +27,17 @@ Refit = Annotated[
     Option(help="Train on all the data after scoring. Default: unless a test set is named.", show_default=False),
 ]
 Patch = Annotated[str, Option(help=f"The length of a token. {_LENGTH}")]
+Hop = Annotated[str, Option(help="From one window to the next; auto is half a window.")]
 Stride = Annotated[str, Option(help="From one patch to the next.")]
-Tokenizer = Annotated[str, Option(help="auto, linear or conv. To classify or regress irregular data: bins or events.")]
+Tokenizer = Annotated[
+    str, Option(help="auto, linear, conv, values, adaptive or learned. For irregular data: bins or events.")
+]
 MixChannels = Annotated[bool, Option(help="Let channels meet inside the transformer.")]
 History = Annotated[str, Option(help="How far back a token of a causal model attends.")]
 Size = Annotated[str, Option(help="auto, tiny, small, medium or large.")]
 Steps = Annotated[str, Option(help="Training steps, or auto.")]
 Align = Annotated[str, Option(help="For several rates: native keeps each, and resample brings all to the fastest.")]
+Init = Annotated[str | None, Option(help="A saved model to go on from.")]
 RandomState = Annotated[int, Option(help="The seed.")]
 TimeLimit = Annotated[float | None, Option(help="Seconds for all the training together.")]
 
@@ -47,7 +51,7 @@ def fit_windows(
     label: options.Label = None,
     group: options.Group = None,
     window: Annotated[str, Option(help=f"What one answer sees. {_LENGTH}")] = "auto",
-    hop: Annotated[str, Option(help="From one window to the next; auto is half a window.")] = "auto",
+    hop: Hop = "auto",
     classes: options.Classes = None,
     background: options.Background = None,
     test: Test = None,
@@ -79,6 +83,7 @@ def fit_windows(
     precision: options.Precision = "auto",
     size: Size = "auto",
     steps: Steps = "auto",
+    init: Init = None,
     random_state: RandomState = 0,
     time_limit: TimeLimit = None,
     device: options.Device = "auto",
@@ -130,6 +135,47 @@ def fit_windows(
     run(fitter, lambda: fitter.windows(dataset), dataset.recordings[0].channels, out, json, report)
 
 
+@app.command("pretrain", help="Learn from recordings with no labels, as a start for classify or regress --init.")
+def fit_pretrainer(
+    command: typer.Context,
+    data: options.Data,
+    out: options.ModelOut,
+    window: Annotated[str, Option(help=f"What the later model's answers will see. {_LENGTH}")] = "auto",
+    hop: Hop = "auto",
+    group: options.Group = None,
+    test_groups: options.TestGroups = None,
+    refit: Refit = None,
+    channels: options.Channels = None,
+    exclude: options.Exclude = None,
+    missing: options.Missing = None,
+    time: options.Time = None,
+    rate: options.Rate = None,
+    dayfirst: options.DayFirst = None,
+    variable: options.Variable = None,
+    value: options.Value = None,
+    rpm: options.Rpm = None,
+    patch: Patch = "auto",
+    stride: Stride = "auto",
+    tokenizer: Tokenizer = "auto",
+    mix_channels: MixChannels = True,
+    align: Align = "native",
+    size: Size = "auto",
+    steps: Steps = "auto",
+    init: Init = None,
+    random_state: RandomState = 0,
+    time_limit: TimeLimit = None,
+    device: options.Device = "auto",
+    progress: options.Progress = None,
+    json: options.Json = False,
+) -> None:
+    _check_out(out, None)
+    from patchloom.data.readers.datasets import read_faults
+
+    dataset = read_faults(data, None, group, **options.reading(command.params))
+    fitter = _fitter(patchloom.Pretrainer, command.params, test_groups=options.split_list(test_groups))
+    run(fitter, lambda: fitter.pretraining(dataset), dataset.recordings[0].channels, out, json, None)
+
+
 @app.command("forecast", help="Forecast a series, or many.")
 def fit_forecaster(
     command: typer.Context,
@@ -159,6 +205,7 @@ def fit_forecaster(
     mix_channels: MixChannels = False,
     size: Size = "auto",
     steps: Steps = "auto",
+    init: Init = None,
     random_state: RandomState = 0,
     time_limit: TimeLimit = None,
     device: options.Device = "auto",
@@ -202,6 +249,7 @@ def fit_detector(
     align: Align = "native",
     size: Size = "auto",
     steps: Steps = "auto",
+    init: Init = None,
     random_state: RandomState = 0,
     time_limit: TimeLimit = None,
     device: options.Device = "auto",

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-_DAY = 86_400.0
+from patchloom.data.lengths import SECONDS
+
+_DAY = SECONDS["d"]
 _MONTH = 365.25 * _DAY / 12
 
 
@@ -24,7 +26,7 @@ class Clock:
             return (seconds / self.unit).round(9)
         if self.calendar is not None:
             steps = np.round(seconds / self.calendar_step).astype(np.int64)
-            return pd.DatetimeIndex([self.origin + int(step) * self.calendar for step in steps]).array
+            return _after(self.origin, self.calendar, steps).array
         ticks = np.round(seconds * 1e6).astype(np.int64)
         if self.origin.unit != "ns":
             return (self.origin + pd.to_timedelta(ticks, unit="us")).array
@@ -56,13 +58,38 @@ def from_timestamps(stamps: pd.DatetimeIndex, name: str | None) -> tuple[Clock, 
     days = np.median(steps[steps > 0]) / _DAY if (steps > 0).any() else 0.0
     fits = []
     for offset, step in _calendars(days):
-        grid = pd.date_range(stamps[0], stamps[-1], freq=offset)
-        rows = grid.get_indexer(stamps)
-        if (rows >= 0).all():
-            fits.append((len(grid), Clock(name, stamps[0], calendar=offset, calendar_step=step), rows * step))
+        if (rows := _steps_to(stamps, offset)) is not None:
+            fits.append((rows[-1], Clock(name, stamps[0], calendar=offset, calendar_step=step), rows * step))
     if not fits:
         return Clock(name, stamps[0]), seconds
     return min(fits, key=lambda fit: fit[0])[1:]  # the calendar with the fewest gaps
+
+
+def _after(origin: pd.Timestamp, offset: Any, steps: np.ndarray) -> pd.DatetimeIndex:
+    """pandas adds such offsets one at a time, which is slow for days: there may be many."""
+    local = origin.tz_localize(None)
+    if isinstance(offset, pd.offsets.BusinessDay):
+        days = (np.busday_offset(local.date(), steps) - np.datetime64(local.date())).astype(np.int64)
+    elif "days" in offset.kwds:
+        days = steps * offset.days
+    else:
+        distinct, places = np.unique(steps, return_inverse=True)
+        return pd.DatetimeIndex([origin + int(step) * offset for step in distinct])[places]
+    stamps = pd.DatetimeIndex(local.to_datetime64() + days.astype("m8[D]"))
+    return stamps.tz_localize(origin.tz, ambiguous=np.ones(len(days), bool), nonexistent="shift_forward")
+
+
+def _steps_to(stamps: pd.DatetimeIndex, offset: Any) -> np.ndarray | None:
+    """How many offsets from the first stamp each one is; None if some lie between two."""
+    dates = stamps.tz_localize(None).to_numpy().astype("M8[D]")
+    if isinstance(offset, pd.offsets.BusinessDay):
+        steps = np.busday_count(dates[0], dates) if np.is_busday(dates).all() else None
+    elif "days" in offset.kwds:
+        steps = (dates - dates[0]).astype(np.int64) // offset.days
+    else:
+        steps = pd.date_range(stamps[0], stamps[-1], freq=offset).get_indexer(stamps)
+        return steps if (steps >= 0).all() else None
+    return steps if steps is not None and (_after(stamps[0], offset, steps) == stamps).all() else None
 
 
 def _calendars(days: float) -> list[tuple[Any, float]]:

@@ -8,17 +8,21 @@ from patchloom.nn.next_patch import NextPatchTransformer
 from patchloom.nn.norms import RevIN, RunningNorm
 from patchloom.nn.patchtst import PatchTST
 from patchloom.nn.positions import SensorPositions, TimePositions
+from patchloom.nn.tokenizers.adaptive import AdaptiveTokenizer
 from patchloom.nn.tokenizers.events import BinTokenizer, EventTokenizer
 from patchloom.nn.tokenizers.features import FeatureTokenizer
 from patchloom.nn.tokenizers.image import ImageTokenizer
 from patchloom.nn.tokenizers.rates import MultiRateTokenizer
 from patchloom.nn.tokenizers.signal import ConvTokenizer, LinearTokenizer
+from patchloom.nn.tokenizers.values import ValueTokenizer
+from patchloom.nn.tokenizers.weights import WeightTokenizer, WeightTransformer
 from patchloom.nn.tokens import Tokens
 from patchloom.nn.vit import ViT
 from patchloom.nn.window_model import WindowTransformer
 from patchloom.store.configs import EncoderConfig, ViTConfig
 
 __all__ = [
+    "AdaptiveTokenizer",
     "Attention",
     "BinTokenizer",
     "Block",
@@ -39,7 +43,10 @@ __all__ = [
     "SensorPositions",
     "TimePositions",
     "Tokens",
+    "ValueTokenizer",
     "ViT",
     "ViTConfig",
+    "WeightTokenizer",
+    "WeightTransformer",
     "WindowTransformer",
 ]

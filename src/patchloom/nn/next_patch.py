@@ -5,14 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from patchloom.errors import check_choice, check_limit
+from patchloom.errors import check_limit
 from patchloom.nn.cache import Cache, with_past
 from patchloom.nn.encoder import Encoder
 from patchloom.nn.norms import Moments, RunningNorm
 from patchloom.nn.positions import SensorPositions
-from patchloom.nn.tokenizers.signal import TOKENIZERS, cut_causal
+from patchloom.nn.tokenizers.kinds import fixed_patches
+from patchloom.nn.tokenizers.signal import cut_causal
 from patchloom.nn.tokens import Tokens
-from patchloom.store.configs import EncoderConfig
+from patchloom.store.configs import EncoderConfig, TokenizerChoice
 
 _MOST_BANDS = 12
 
@@ -47,17 +48,16 @@ class NextPatchTransformer(nn.Module):
         width: int = 32,
         depth: int = 2,
         heads: int = 2,
-        tokenizer: str = "linear",
+        tokenizer: TokenizerChoice = "linear",
         mix_channels: bool = False,
     ) -> None:
         super().__init__()
-        check_choice("tokenizer", tokenizer, TOKENIZERS)
         check_limit("samples in a patch", patch, 2**20, "use a shorter patch")
         self.fused = channels if mix_channels else 1
         self.norm = RunningNorm()
         self.register_buffer("taper", torch.hann_window(patch + 2, device="cpu")[1:-1].clone())
         self.register_buffer("bands", _band_weights(patch))
-        self.shape = TOKENIZERS[tokenizer](patch, width, stride, channels=self.fused)
+        self.shape = fixed_patches(tokenizer, patch, width, stride, self.fused)
         self.summary = nn.Linear(self.fused * (self.bands.shape[1] + 1), width, bias=False)
         self.sensor_positions = nn.Identity() if mix_channels else SensorPositions(channels, width)
         self.encoder = Encoder(EncoderConfig(width, depth, heads, hidden=2 * width, rotary=True, band=band))

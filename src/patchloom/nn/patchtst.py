@@ -1,14 +1,16 @@
 """PatchTST, and the forecaster's network built on it."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
-from patchloom.errors import MAX_TOKENS, InputError, check_choice, check_limit
+from patchloom.errors import MAX_TOKENS, InputError, check_limit
 from patchloom.nn.encoder import Encoder
 from patchloom.nn.norms import LIMIT, RevIN, hold_last, present
 from patchloom.nn.positions import SensorPositions, TimePositions
-from patchloom.nn.tokenizers.signal import TOKENIZERS
-from patchloom.store.configs import EncoderConfig
+from patchloom.nn.tokenizers.kinds import any_patches, fixed_patches
+from patchloom.store.configs import EncoderConfig, TokenizerChoice
 
 
 class PatchTST(nn.Module):
@@ -32,16 +34,16 @@ class PatchTST(nn.Module):
         width: int = 32,
         depth: int = 2,
         heads: int = 2,
-        tokenizer: str = "linear",
+        tokenizer: TokenizerChoice = "linear",
         mix_channels: bool = False,
     ) -> None:
         super().__init__()
-        check_choice("tokenizer", tokenizer, TOKENIZERS)
         if min(channels, context, horizon) < 1:
             raise InputError(f"channels, context and horizon must be positive, got {channels}, {context}, {horizon}")
         self.channels, self.context, self.mix_channels = channels, context, mix_channels
         self.revin = RevIN()
-        self.tokenizer = TOKENIZERS[tokenizer](patch, width, stride)
+        fixed = partial(fixed_patches, patch=patch, width=width, stride=stride)
+        self.tokenizer = any_patches(tokenizer, fixed, "linear", patch, width, stride, fused=False)
         count = self.tokenizer.count(context)
         span = count * (channels if mix_channels else 1)
         check_limit("tokens in one attention span", span, MAX_TOKENS, "use a longer patch or a shorter context")

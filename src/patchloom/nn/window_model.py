@@ -5,17 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from patchloom.errors import MAX_TOKENS, check_choice, check_limit
+from patchloom.errors import MAX_TOKENS, check_limit
 from patchloom.nn.cache import Cache, with_past
 from patchloom.nn.encoder import Encoder
 from patchloom.nn.positions import SensorPositions, TimePositions
 from patchloom.nn.readout import KernelReadout
-from patchloom.nn.tokenizers.features import FeatureTokenizer
+from patchloom.nn.tokenizers.features import feature_tokenizer
 from patchloom.nn.tokenizers.rates import MultiRateTokenizer
-from patchloom.nn.tokenizers.signal import TOKENIZERS
 from patchloom.nn.tokens import Tokens
 from patchloom.patches import patch_grid
-from patchloom.store.configs import EncoderConfig
+from patchloom.store.configs import EncoderConfig, TokenizerChoice
 
 
 class WindowTransformer(nn.Module):
@@ -40,14 +39,13 @@ class WindowTransformer(nn.Module):
         width: int = 64,
         depth: int = 2,
         heads: int = 2,
-        tokenizer: str = "conv",
+        tokenizer: TokenizerChoice = "conv",
         mix_channels: bool = True,
         band: int | None = None,
         thinning: Sequence[int] = (),
         readout: bool = False,
     ) -> None:
         super().__init__()
-        check_choice("tokenizer", tokenizer, TOKENIZERS)
         self.causal = band is not None
         config = EncoderConfig(width, depth, heads, hidden=2 * width, rotary=self.causal, band=band)
         self.tokenizer: nn.Module
@@ -58,7 +56,9 @@ class WindowTransformer(nn.Module):
             )
         else:
             spans = 1 if mix_channels else channels
-            self.tokenizer = FeatureTokenizer(tokenizer, patch, width, stride, channels if mix_channels else None, band)
+            self.tokenizer = feature_tokenizer(
+                tokenizer, patch, width, stride, channels if mix_channels else None, band
+            )
         self.stride, self.mix = stride or patch, mix_channels and spans > 1 and not self.causal
         self.count = patch_grid(window, patch, self.stride, "left")[0]
         check_limit("tokens in one attention span", self.count, MAX_TOKENS, "use a longer patch or a shorter window")
@@ -89,6 +89,16 @@ class WindowTransformer(nn.Module):
         values, _, _, mask = self._encode(x[..., x.shape[-1] % self.stride :])
         last = slice(-self.count, None)
         return Tokens(values[..., last, :], mask=None if mask is None else mask[..., last]).mean().flatten(1)
+
+    def per_patch(self, x: Tensor) -> Tensor:
+        """The head's answer at each patch, (B, N, outputs). An empty patch gets one too, from the others.
+
+        Most of what the head reads is the window's embedding, so that is what training on these answers improves.
+        """
+        tokens = self.sensor_positions(self.time_positions(self.tokenizer(x)))
+        encoded = self.encoder.over_channels(tokens._replace(mask=None), self.mix)
+        pooled = encoded._replace(mask=tokens.mask).mean().unsqueeze(-2)
+        return self.head((encoded.values / 2 + pooled).transpose(1, 2).flatten(2))
 
     def embed_steps(self, x: Tensor, cache: Cache | None = None) -> Tensor:
         """Of a causal model: for each token, the embedding of the window that ends with it, (B, N, features)."""

@@ -1,7 +1,8 @@
-"""Settings of the encoder and of image models. They need no torch, so a cached graph runs without it."""
+"""Settings of the encoder, tokenizers and image models. They need no torch, so a cached graph runs without it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from patchloom.errors import MAX_TOKENS, InputError, check_choice, check_limit
 
@@ -32,6 +33,48 @@ class EncoderConfig:
         if self.width % (self.heads * (2 if self.rotary else 1)):
             kind = "even-sized heads" if self.rotary else "heads"
             raise InputError(f"a width of {self.width} does not divide into {self.heads} {kind}")
+
+
+@dataclass(frozen=True)
+class ValuesConfig:
+    """Each sample is rounded to one of `vocabulary` levels, which have learned vectors."""
+
+    vocabulary: int = 256
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.vocabulary, int) or not 2 <= self.vocabulary <= 2**16:
+            raise InputError(f"vocabulary must be a whole number from 2 to 65,536, not {self.vocabulary!r}")
+
+
+@dataclass(frozen=True)
+class AdaptiveConfig:
+    """As many tokens as fixed patches would give, but short where the signal is busy, by a rule or `learned`."""
+
+    learned: bool = False
+    even: float = 0.5  # the share of the tokens' budget that ignores the signal
+
+    def __post_init__(self) -> None:
+        if not 0 < self.even <= 1:
+            raise InputError(f"even must be above 0 and at most 1, not {self.even!r}")
+
+
+TokenizerChoice = str | ValuesConfig | AdaptiveConfig | Mapping[str, Any]  # a mapping is a config as it is saved
+TOKENIZERS: dict[str, str | ValuesConfig | AdaptiveConfig] = {
+    "linear": "linear",
+    "conv": "conv",
+    "values": ValuesConfig(),
+    "adaptive": AdaptiveConfig(),
+    "learned": AdaptiveConfig(learned=True),
+}
+
+
+def tokenizer_config(choice: TokenizerChoice) -> str | ValuesConfig | AdaptiveConfig:
+    if isinstance(choice, ValuesConfig | AdaptiveConfig):
+        return choice
+    if isinstance(choice, Mapping):
+        return ValuesConfig(**choice) if "vocabulary" in choice else AdaptiveConfig(**choice)
+    check_choice("tokenizer", choice, TOKENIZERS)
+    return TOKENIZERS[choice]
 
 
 # name: width, depth, heads

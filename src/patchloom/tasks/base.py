@@ -6,7 +6,8 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from copy import deepcopy
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from patchloom.data.dataset import Dataset
 from patchloom.data.feed import Feed
+from patchloom.data.grid import Signal
 from patchloom.data.lengths import Length, describe_length, to_samples
 from patchloom.data.readers.datasets import as_dataset, read_cases
 from patchloom.data.readers.long import long_columns
@@ -28,16 +30,18 @@ from patchloom.data.readers.recordings import piece_as_recording
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus, Windows
-from patchloom.errors import InputError, check_choice, check_positive
+from patchloom.errors import InputError, check_choice, check_positive, listed
 from patchloom.feedback import few_notes, note
 from patchloom.nn.weights import build_with
 from patchloom.patches import patch_grid
 from patchloom.runtime.live import LiveStream
 from patchloom.runtime.steps import Stepper, Steps
+from patchloom.store.configs import TOKENIZERS, TokenizerChoice, tokenizer_config
 from patchloom.store.folder import SavedModel, save_model, to_plain
 from patchloom.store.state import as_array, digest, read_state
 from patchloom.store.tensors import read_arrays, reading
 from patchloom.tasks.fitted import Fitted, seed_of
+from patchloom.tasks.loading import as_model
 from patchloom.tasks.occlusion import SensorExplanation, explain_recording
 from patchloom.training.devices import few_threads, resolve_device, seeded
 from patchloom.training.loop import Run
@@ -46,6 +50,7 @@ from patchloom.training.loop import Run
 SIZES = {"tiny": (32, 2, 2), "small": (64, 1, 2), "medium": (128, 3, 4), "large": (256, 6, 8)}
 _BATCH_SAMPLES = 2**18  # a batch of this many, when predicting, stays in the processor's cache
 _BATCH_TOKENS = 2**13
+_MOST_REMEMBERED = 20_000  # training recordings
 
 
 TorchFunction = tuple[nn.Module, Callable[[Tensor], tuple[Tensor, ...]], list[str], int]
@@ -54,13 +59,15 @@ TorchFunction = tuple[nn.Module, Callable[[Tensor], tuple[Tensor, ...]], list[st
 class SensorModel(Fitted, BaseEstimator):
     _learned_attribute = "network_"
     kind: ClassVar[str]
-    _tokenizers: ClassVar[tuple[str, ...]] = ("auto", "linear", "conv")
+    _tokenizers: ClassVar[tuple[str, ...]] = ("auto", *TOKENIZERS)
+    _starts_from: ClassVar[tuple[str, ...]]  # the kinds of model that `init` may be
     _state: ClassVar[tuple[str, ...]]  # the fitted attributes that are saved as JSON
 
     patch: Length
     stride: Length
     size: str
-    tokenizer: str
+    tokenizer: TokenizerChoice
+    init: Any
     mix_channels: bool
     steps: int | str
     rate: float | None
@@ -97,6 +104,54 @@ class SensorModel(Fitted, BaseEstimator):
     def stride_(self) -> int:
         return self.architecture_["stride"]
 
+    def __sklearn_clone__(self) -> Self:
+        """A copy shares its `init`, which scikit-learn would strip of what it has learned."""
+        return type(self)(**deepcopy(self.get_params(deep=False) | {"init": None}) | {"init": self.init})
+
+    def source(self) -> Any:
+        """The fitted model that `init` is or names."""
+        if self.init is None:
+            return None
+        source = as_model(self.init)
+        if source.kind not in self._starts_from:
+            raise InputError(
+                f"init is a {source.kind} model, but a {self.kind} starts from: {listed(self._starts_from)}"
+            )
+        return source
+
+    def _inherit(self, source: Any, recordings: Sequence[Recording], *lengths: str) -> None:
+        """Take the channels, rate and network of `source`. Settings that ask for others are refused."""
+        self.schema_ = replace(source.schema_, read_options=dict(recordings[0].read_options))
+        own = self.architecture_ = {name: value for name, value in source.architecture_.items() if name != "readout"}
+        asked: dict[str, tuple[Any, Any]] = {
+            name: (self._length(name, own[name], self.rate_), own[name])
+            for name in (*lengths, *(() if self.schema_.coding else ("patch", "stride")))
+        }
+        asked["mix_channels"] = bool(self.mix_channels), own.get("mix_channels", self.mix_channels)
+        asked["causal"] = bool(getattr(self, "causal", self.schema_.causal)), self.schema_.causal
+        if self.size != "auto":
+            asked["size"] = self.size, next(name for name, sizes in SIZES.items() if sizes[0] == own["width"])
+        if self.tokenizer != "auto" and "tokenizer" in own:
+            asked["tokenizer"] = tokenizer_config(self.tokenizer), tokenizer_config(own["tokenizer"])
+        for name, (wanted, had) in asked.items():
+            if wanted != had:
+                raise InputError(f"{name} is {wanted}, but the model given as init has {had}; they must agree")
+
+    @property
+    def _span(self) -> int:
+        """How many first samples tell a recording from others."""
+        raise NotImplementedError
+
+    def _remember(self, signals: Sequence[Signal], source: Any) -> None:
+        own = {fingerprint(signal.values, self._span): len(signal) for signal in signals[:_MOST_REMEMBERED]}
+        earlier = {} if source is None else source.seen_
+        self.seen_ = earlier | {key: max(length, earlier.get(key, 0)) for key, length in own.items()}
+
+    def trained_on(self, recordings: Sequence[Recording]) -> int:
+        """How many of these begin as a training recording did."""
+        signals = self._corpus(recordings, self._span).signals
+        return sum(fingerprint(signal.values, self._span) in self.seen_ for signal in signals)
+
     def reading(self) -> dict[str, Any]:
         """The options for reading later files as the training files were read."""
         return self.schema_.read_options | {"assumed_rate": self.rate_}
@@ -111,7 +166,7 @@ class SensorModel(Fitted, BaseEstimator):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model as JSON and safetensors. A model already there is replaced atomically."""
         self.check_fitted()
-        params = self.get_params()
+        params = self.get_params(deep=False) | {"init": None}
         if not isinstance(params["random_state"], int | np.integer):
             params["random_state"] = None
         config, arrays = self._learned()
@@ -206,7 +261,8 @@ class SensorModel(Fitted, BaseEstimator):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
         check_choice("size", self.size, ("auto", *SIZES))
-        check_choice("tokenizer", self.tokenizer, self._tokenizers)
+        if isinstance(self.tokenizer, str):
+            check_choice("tokenizer", self.tokenizer, self._tokenizers)
         check_choice("align", getattr(self, "align", "native"), ("native", "resample"))
         resolve_device(self.device)
         run = Run(None if limit is None else time.monotonic() + limit, self.progress)

@@ -10,7 +10,7 @@ from sklearn.base import ClassifierMixin
 from torch import Tensor
 from torch.nn import functional
 
-from patchloom.data.dataset import Dataset
+from patchloom.data.dataset import Dataset, label_key
 from patchloom.data.splits import hold_out
 from patchloom.data.windows import Corpus, Windows
 from patchloom.feedback import note
@@ -85,6 +85,12 @@ class Classifier(ClassifierMixin, WindowModel):
     def _prior_correction(self) -> np.ndarray:
         """Rare classes are drawn more often than they occur (see `_pool`); this takes that back out."""
         return np.log(self.class_counts_) / 2
+
+    def _take_head(self, head: torch.nn.Linear, weight: Tensor, bias: Tensor, source: Any) -> None:
+        rows = {label_key(label): row for row, label in enumerate(source.class_list_)}
+        for own, label in enumerate(self.class_list_):
+            if (row := rows.get(label_key(label))) is not None:
+                head.weight[own], head.bias[own] = weight[row], bias[row]
 
     def _pool(self, windows: Windows, labels: np.ndarray) -> _Pool:
         classes = pd.Index(self.class_list_).get_indexer(labels)

@@ -26,6 +26,7 @@ from patchloom.nn.next_patch import NextPatchTransformer
 from patchloom.runtime.profile import Profile, spread_of_steps
 from patchloom.runtime.steps import Columns, Memory, Stepper, Steps
 from patchloom.runtime.traits import AMPLITUDE, SHAPE, WARM_UP, Traits, traits_of
+from patchloom.store.configs import TokenizerChoice
 from patchloom.tasks.alarms import events, normal_starts
 from patchloom.tasks.base import SensorModel, fingerprint, joined_rows
 from patchloom.training.devices import few_threads, resolve_device
@@ -51,6 +52,7 @@ class AnomalyDetector(SensorModel):
     """
 
     kind = "detector"
+    _starts_from = ("detector",)
     _state = ("units_", "profile_", "threshold_", "supported_", "label_options_")
 
     units_: list[float]  # each channel's short-term spread
@@ -65,11 +67,12 @@ class AnomalyDetector(SensorModel):
         history: Length = "auto",
         patch: Length = "auto",
         stride: Length = "auto",
-        tokenizer: str = "auto",
+        tokenizer: TokenizerChoice = "auto",
         mix_channels: bool = False,
         align: str = "native",
         size: str = "auto",
         steps: int | str = "auto",
+        init: Any = None,
         rate: float | None = None,
         rpm: float | None = None,
         random_state: int | None = 0,
@@ -86,6 +89,7 @@ class AnomalyDetector(SensorModel):
         self.align = align
         self.size = size
         self.steps = steps
+        self.init = init
         self.rate = rate
         self.rpm = rpm
         self.random_state = random_state
@@ -100,6 +104,10 @@ class AnomalyDetector(SensorModel):
     def describe(self) -> str:
         """The resolved lengths and the threshold, in words."""
         return f"{self._describe(history=self.history_)}: alarms above a score of {self.threshold_:.3g}"
+
+    @property
+    def _span(self) -> int:
+        return self.history_
 
     def _build(self) -> NextPatchTransformer:
         return NextPatchTransformer(**self.architecture_)
@@ -119,18 +127,23 @@ class AnomalyDetector(SensorModel):
             raise InputError("an AnomalyDetector learns from normal running alone; pass no y")
         with self._fitting() as (run, random):
             recordings = _normal_recordings(X, ReadOptions(rate=self.rate))
-            self.schema_ = replace(Schema.of(recordings, self.align == "native"), causal=True)
-            lengths = [len(each) * (self.rate_ / each.rate if self.rate_ and each.rate else 1) for each in recordings]
-            self._choose_layers(round(sum(lengths)), round(max(lengths)), self.rpm or getattr(X, "rpm", None))
+            if (source := self.source()) is not None:
+                self._inherit(source, recordings)
+            else:
+                self.schema_ = replace(Schema.of(recordings, self.align == "native"), causal=True)
+                lengths = [len(own) * (self.rate_ / own.rate if self.rate_ and own.rate else 1) for own in recordings]
+                self._choose_layers(round(sum(lengths)), round(max(lengths)), self.rpm or getattr(X, "rpm", None))
             tolerance = self._tolerance()
             corpus, self.schema_, self.units_ = self._normal_corpus(recordings)
             cuts = (np.diff(corpus.offsets) * (1 - _HELD_OUT)).astype(np.int64)
             network = self._build().to(resolve_device(self.device))
+            if source is not None:
+                network.load_state_dict(source.network_.state_dict())
             steps = self._steps(automatic_steps(cuts.sum() * len(self.channels_) // self.stride_))
             scaled = _scaling(self.schema_, self.units_, network)
             network = train_next_patch(network, corpus, cuts, scaled, steps, run, random)
             self._measure(network, scaled, corpus, cuts, tolerance)
-            self.seen_ = {fingerprint(signal.values, self.history_): len(signal) for signal in corpus.signals}
+            self._remember(corpus.signals, source)
             self.label_options_ = X.read_options if isinstance(X, Dataset) else {}
             self.network_ = network
         return self
@@ -143,7 +156,7 @@ class AnomalyDetector(SensorModel):
         cuts = np.zeros(len(corpus.signals), np.int64)
         self._measure(self.network_, _scaling(schema, units, self.network_), corpus, cuts, tolerance)
         self.schema_, self.units_ = schema, units
-        self.seen_ = self.seen_ | {fingerprint(signal.values, self.history_): len(signal) for signal in corpus.signals}
+        self._remember(corpus.signals, self)
         return self
 
     def _choose_layers(self, total: int, longest: int, rpm: float | None) -> None:

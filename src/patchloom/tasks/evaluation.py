@@ -47,6 +47,8 @@ def evaluate(model: Any, data: Any, y: Any = None, groups: Any = None, **options
         raise InputError(f"normal is for a detector, but this is a {model.kind}")
     if y is None and (are_paths(data) or isinstance(data, pd.DataFrame)):
         data = read_dataset(data, **model.label_options_ | options)
+    if model.kind == "pretrained":
+        return model.reconstruction(as_dataset(data, y, groups))
     answers, notes = answers_and_notes(model, as_dataset(data, y, groups))
     return score_windows(model, answers, notes)
 

@@ -12,6 +12,7 @@ import torch
 
 from patchloom.data.dataset import segments_of
 from patchloom.data.lengths import Length, to_samples
+from patchloom.data.periods import dominant_periods, patch_for
 from patchloom.data.readers.options import ReadOptions
 from patchloom.data.readers.recordings import as_recordings
 from patchloom.data.recording import Recording
@@ -21,8 +22,9 @@ from patchloom.errors import InputError, check_memory
 from patchloom.nn.patchtst import BlendedForecast, CovariateForecast, PatchTST
 from patchloom.runtime.live import LiveStream
 from patchloom.runtime.steps import Columns, Memory, Steps
+from patchloom.store.configs import TokenizerChoice
 from patchloom.tasks.backtests import backtest
-from patchloom.tasks.base import SensorModel, TorchFunction, fingerprint
+from patchloom.tasks.base import SensorModel, TorchFunction
 from patchloom.tasks.forecast_inputs import Cases, Roles
 from patchloom.tasks.forecasts import as_levels, forecast
 from patchloom.tasks.scores import Evaluation
@@ -32,6 +34,7 @@ from patchloom.training.intervals import Intervals
 from patchloom.training.loop import Run
 
 _LINEAR_INPUTS = 2048  # a linear map's solve is cubic in its inputs
+_TOKENS = 16  # in a context, about
 _MOST_WINDOWS = 2_000_000  # places to draw from; longer data is stepped through
 
 
@@ -51,6 +54,7 @@ class Forecaster(SensorModel):
     """
 
     kind = "forecaster"
+    _starts_from = ("forecaster",)
     _state = ("season_", "intervals_", "roles_")
 
     season_: int  # the period that the seasonal naive baseline repeats
@@ -68,10 +72,11 @@ class Forecaster(SensorModel):
         context: Length = "auto",
         patch: Length = "auto",
         stride: Length = "auto",
-        tokenizer: str = "auto",
+        tokenizer: TokenizerChoice = "auto",
         mix_channels: bool = False,
         size: str = "auto",
         steps: int | str = "auto",
+        init: Any = None,
         validation: float | Length = 0.15,
         refit: bool = True,
         rate: float | None = None,
@@ -93,6 +98,7 @@ class Forecaster(SensorModel):
         self.mix_channels = mix_channels
         self.size = size
         self.steps = steps
+        self.init = init
         self.validation = validation
         self.refit = refit
         self.rate = rate
@@ -111,6 +117,10 @@ class Forecaster(SensorModel):
         return self.architecture_["context"]
 
     @property
+    def _span(self) -> int:
+        return self.context_
+
+    @property
     def roles(self) -> Roles:
         return Roles(**self.roles_)
 
@@ -125,7 +135,8 @@ class Forecaster(SensorModel):
     def _build(self) -> BlendedForecast | CovariateForecast:
         roles, context = self.roles, self.context_
         own = len(roles.read if self.architecture_["mix_channels"] else roles.targets)
-        transformer = PatchTST(**dict(self.architecture_, channels=own))
+        arguments: dict[str, Any] = self.architecture_ | {"channels": own}
+        transformer = PatchTST(**arguments)
         network = BlendedForecast(transformer, self.horizon_, min(context, _LINEAR_INPUTS))
         if not roles.past:
             return network
@@ -148,6 +159,8 @@ class Forecaster(SensorModel):
 
     def resolve_horizon(self, recordings: list[Recording]) -> tuple[int, float | None]:
         """The horizon in samples, and the rate that they are counted at."""
+        if (source := self.source()) is not None:
+            return source.horizon_, source.rate_
         rate = Schema.of(recordings).rate
         return self._length("horizon", int(np.clip(max(map(len, recordings)) // 20, 1, 96)), rate), rate
 
@@ -156,30 +169,45 @@ class Forecaster(SensorModel):
         if y is not None:
             raise InputError("a Forecaster learns from the series alone; pass no y")
         with self._fitting() as (run, random):
-            recordings = self.history_in(X)
-            self.schema_ = Schema.of(recordings)
-            self.roles_ = asdict(Roles.of(self.channels_, self.targets, self.known))
+            recordings, source = self.history_in(X), self.source()
+            if source is None:
+                self.schema_ = Schema.of(recordings)
+            else:
+                self._inherit(source, recordings, "horizon", "context")
+            roles = Roles.of(self.channels_, self.targets, self.known)
+            if source is not None and (roles.targets, roles.past) != (source.roles.targets, source.roles.past):
+                raise InputError("give the same targets and known as the model given as init was fitted with")
+            self.roles_ = asdict(roles)
             horizon, rate = self.resolve_horizon(recordings)
-            longest_context = self._length("context", max(512, min(2 * horizon // 3, 4096)), rate)
-            corpus = self._corpus(recordings, longest_context + horizon)
+            most = source.context_ if source else self._length("context", max(512, min(2 * horizon // 3, 4096)), rate)
+            corpus = self._corpus(recordings, most + horizon)
             lengths = np.diff(corpus.offsets)
             cuts = lengths - self._validation_lengths(lengths, horizon)
-            # A short series cannot spare a long context: most of it is kept for targets.
-            spare = (cuts.max() - horizon) * len(cuts) // (len(cuts) + 3)
-            context = self._length("context", int(np.clip(spare // 16 * 16 or spare, 2, longest_context)), rate)
-            if cuts.max() < context + horizon + 3:
-                raise InputError(
-                    f"the data has {lengths.max():,} samples: too few for a context of {context:,}, a horizon of "
-                    f"{horizon:,} and a validation part of {(lengths - cuts).max():,}; shorten them or give more data"
-                )
-            maps = 1 + len(self.targets_) * bool(self.roles.past)
-            check_memory("the forecaster", 40.0 * horizon * (4096 * maps + len(self.channels_)), "shorten the horizon")
-            patch = max(min(4, context), -(-context // 16))
-            self.architecture_ = self._layers(("context", context), patch, "tiny", "linear", None)
-            self.architecture_["horizon"] = horizon
-            self._train(corpus, cuts, run, random)
-            self.seen_ = {fingerprint(signal.values, context): len(signal) for signal in corpus.signals}
+            if source is None:
+                self._lay_out(corpus, cuts, horizon, most)
+            else:
+                _check_room(lengths, cuts, most, horizon)
+            self._train(corpus, cuts, source, run, random)
+            self._remember(corpus.signals, source)
         return self
+
+    def _lay_out(self, corpus: Corpus, cuts: np.ndarray, horizon: int, longest_context: int) -> None:
+        # A short series cannot spare a long context: most of it is kept for targets.
+        spare = (cuts.max() - horizon) * len(cuts) // (len(cuts) + 3)
+        automatic = int(np.clip(spare // 16 * 16 or spare, 2, longest_context))
+        context = self._length("context", automatic, self.rate_)
+        patch = max(min(4, context), -(-context // _TOKENS))
+        longest = np.argsort(-cuts, kind="stable")[:64]
+        longest = longest[cuts[longest] >= cuts.max() // 2]
+        rows = [corpus.signals[index].values[self.roles.targets, : max(0, cuts[longest].min())] for index in longest]
+        if self.patch == "auto" and len(rows) and (periods := dominant_periods(np.concatenate(rows), 1)):
+            patch = min(patch_for(periods[0], patch), context)
+            context = self._length("context", context // patch * patch, self.rate_)
+        _check_room(np.diff(corpus.offsets), cuts, context, horizon)
+        maps = 1 + len(self.targets_) * bool(self.roles.past)
+        check_memory("the forecaster", 40.0 * horizon * (4096 * maps + len(self.channels_)), "shorten the horizon")
+        self.architecture_ = self._layers(("context", context), patch, "tiny", "linear", None)
+        self.architecture_["horizon"] = horizon
 
     def _validation_lengths(self, lengths: np.ndarray, horizon: int) -> np.ndarray:
         share = pd.to_numeric(self.validation, errors="coerce")
@@ -199,7 +227,7 @@ class Forecaster(SensorModel):
         own = windows.of_columns(self.roles.targets)
         return windows[(own.share_present(0, self.context_) > 0) & (own.share_present(self.context_) > 0)]
 
-    def _train(self, corpus: Corpus, cuts: np.ndarray, run: Run, random: np.random.Generator) -> None:
+    def _train(self, corpus: Corpus, cuts: np.ndarray, source: Any, run: Run, random: np.random.Generator) -> None:
         lengths, context, roles = np.diff(corpus.offsets), self.context_, self.roles
         first = np.where(cuts >= context + self.horizon_, context, cuts // 4 + 1)
         parts = [self.forecast_windows(corpus, first, cuts), self.forecast_windows(corpus, cuts.clip(min=1), lengths)]
@@ -219,7 +247,9 @@ class Forecaster(SensorModel):
         network = self._build().to(resolve_device(self.device))
         own = network.own if isinstance(network, CovariateForecast) else network
         columns = range(own.transformer.channels)
-        trainer = ForecastTrainer(own, scale[columns], run, random)
+        if source is not None:
+            own.load_state_dict(getattr(source.network_, "own", source.network_).state_dict())
+        trainer = ForecastTrainer(own, scale[columns], run, random, trained=source is not None)
         steps = self._steps(np.clip(len(training) * len(columns) / BATCH_SERIES, 300, 3000))  # one pass
         trainer.fit(training.of_columns(columns), validation.of_columns(columns), steps, self.refit)
         if isinstance(network, CovariateForecast):
@@ -330,3 +360,11 @@ class Forecaster(SensorModel):
 
         most = max(1, 2**20 // (horizon * len(targets)))
         return Steps(answer, context, 1, context, context, most, resolve_device(self.device), ahead=horizon)
+
+
+def _check_room(lengths: np.ndarray, cuts: np.ndarray, context: int, horizon: int) -> None:
+    if cuts.max() < context + horizon + 3:
+        raise InputError(
+            f"the data has {lengths.max():,} samples: too few for a context of {context:,}, a horizon of "
+            f"{horizon:,} and a validation part of {(lengths - cuts).max():,}; shorten them or give more data"
+        )

@@ -67,8 +67,7 @@ class Fitter:
 
     def windows(self, data: Dataset) -> Evaluation:
         """For a classifier or a regressor."""
-        data, protocol = data.with_rate(self.template.rate), self.protocol
-        data.check_labelled()
+        data, protocol, source = self.template.training_data(data), self.protocol, self.template.source()
         if protocol.test is not None:
             protocol.test.check_labelled()
             if not self.template.takes_events(data):
@@ -88,6 +87,9 @@ class Fitter:
             answers, caveats = answers_and_notes(model, data.with_segments(split.test), own_split=True)
             tables.append(answers)
             notes += caveats
+            if source is not None and (seen := source.trained_on(data.with_segments(split.test).recordings)):
+                how = " without labels" if source.kind == "pretrained" else ""
+                notes.append(f"the model given as init saw {seen:,} of the tested recordings{how}, which may flatter")
         answers = pd.concat(tables, ignore_index=True)
         if self.template.kind == "classifier" and (untested := set(data.labels) - set(answers["truth"])):
             notes.append(f"class {listed(sorted(untested))} has no test data, so the score says nothing of it")
@@ -97,6 +99,16 @@ class Fitter:
         if protocol.refits:
             self._fit(data, 1, **fixed)
         return result
+
+    def pretraining(self, data: Dataset) -> Evaluation:
+        data = self.template.training_data(data)
+        window, rate = self.template.resolve_window(data)
+        split = self._splits(data, window, rate)[0]
+        model = self._fit(data.with_segments(split.train), 1 + self.protocol.refits, window=window)
+        result = model.reconstruction(data.with_segments(split.test))
+        if self.protocol.refits:
+            self._fit(data, 1, window=window)
+        return replace(result, split=_describe(data, [split], window, rate), notes=[])
 
     def _splits(self, data: Dataset, window: int, rate: float | None) -> list[Split]:
         protocol, stratify = self.protocol, self.template.kind == "classifier"

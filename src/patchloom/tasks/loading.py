@@ -15,6 +15,7 @@ _SENSOR_MODELS = {
     "classifier": "Classifier",
     "regressor": "Regressor",
     "forecaster": "Forecaster",
+    "pretrained": "Pretrainer",
     "detector": "AnomalyDetector",
 }
 

@@ -45,6 +45,12 @@ class Regressor(RegressorMixin, WindowModel):
     def _columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
         return {"value": answers[:, 0]}
 
+    def _take_head(self, head: torch.nn.Linear, weight: Tensor, bias: Tensor, source: Any) -> None:
+        spread = self.target_spread_ or 1
+        gain, offset = source.target_spread_ / spread, (source.target_mean_ - self.target_mean_) / spread
+        if gain < 10 and abs(offset) < 10:  # else it is some other quantity
+            super()._take_head(head, gain * weight, gain * bias + offset, source)
+
     def labelled_windows(self, corpus: Corpus, segments: pd.DataFrame) -> tuple[Windows, np.ndarray]:
         values = pd.to_numeric(segments["label"], errors="coerce").to_numpy(np.float64)
         if not np.isfinite(values).all():

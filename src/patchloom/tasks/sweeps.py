@@ -61,8 +61,8 @@ def sweep(
             {
                 "patch": fitted.patch_,
                 "stride": fitted.stride_,
-                "tokenizer": fitted.architecture_.get(
-                    "tokenizer", "events" if "max_tokens" in fitted.architecture_ else "bins"
+                "tokenizer": str(
+                    fitted.architecture_.get("tokenizer", "events" if "max_tokens" in fitted.architecture_ else "bins")
                 ),
                 "duration_s": fitted.patch_ / (fitted.rate_ or np.nan),
                 "tokens": fitted.architecture_.get("max_tokens")

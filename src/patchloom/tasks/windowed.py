@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from patchloom.data.dataset import Dataset, label_key
 from patchloom.data.events import Coding, are_sparse, extent
 from patchloom.data.lengths import Length, describe_duration
+from patchloom.data.periods import dominant_periods, patch_for
 from patchloom.data.readers.datasets import as_dataset
 from patchloom.data.readers.options import ReadOptions
 from patchloom.data.readers.pieces import is_large
@@ -27,13 +28,13 @@ from patchloom.feedback import few_notes, note
 from patchloom.nn.window_model import WindowTransformer
 from patchloom.runtime.steps import Columns, Memory, Stepper, Steps
 from patchloom.runtime.traits import moving_count
+from patchloom.store.configs import TokenizerChoice
 from patchloom.tasks.base import SIZES, SensorModel, TorchFunction, fingerprint, joined_rows
 from patchloom.tasks.event_windows import EVENT_TOKENIZERS, bins_for, embed_events, event_network
 from patchloom.training.augment import Augmentation, draw
 from patchloom.training.devices import few_threads, resolve_device
 from patchloom.training.loop import Plan, Run
 
-_MOST_REMEMBERED = 20_000  # training recordings
 _BATCH = 96
 _LEARNING_RATE = 6e-3  # at a width of 64
 
@@ -42,6 +43,7 @@ class WindowModel(SensorModel):
     _state: ClassVar[tuple[str, ...]] = ("hop_", "whole_cases_", "groups_", "label_options_")
 
     _tokenizers = (*SensorModel._tokenizers, *EVENT_TOKENIZERS)
+    _starts_from = ("pretrained", "classifier", "regressor")
 
     hop_: int
     whole_cases_: bool  # each case is about one window, as in the UEA archive
@@ -54,7 +56,7 @@ class WindowModel(SensorModel):
         hop: Length = "auto",
         patch: Length = "auto",
         stride: Length = "auto",
-        tokenizer: str = "auto",
+        tokenizer: TokenizerChoice = "auto",
         mix_channels: bool = True,
         align: str = "native",
         max_tokens: int = 512,
@@ -62,6 +64,7 @@ class WindowModel(SensorModel):
         history: Length = "auto",
         size: str = "auto",
         steps: int | str = "auto",
+        init: Any = None,
         rate: float | None = None,
         rpm: float | None = None,
         random_state: int | None = 0,
@@ -81,6 +84,7 @@ class WindowModel(SensorModel):
         self.history = history
         self.size = size
         self.steps = steps
+        self.init = init
         self.rate = rate
         self.rpm = rpm
         self.random_state = random_state
@@ -96,6 +100,10 @@ class WindowModel(SensorModel):
     @property
     def window_(self) -> int:
         return self.architecture_["window"]
+
+    @property
+    def _span(self) -> int:
+        return self.window_
 
     @property
     def history_(self) -> int | None:
@@ -163,6 +171,8 @@ class WindowModel(SensorModel):
         return windows, segments["label"].to_numpy()[windows.case]
 
     def takes_events(self, data: Dataset) -> bool:
+        if (source := self.source()) is not None:
+            return bool(source.schema_.coding)
         return self.tokenizer in EVENT_TOKENIZERS or (self.tokenizer == "auto" and are_sparse(data.recordings))
 
     @property
@@ -172,6 +182,8 @@ class WindowModel(SensorModel):
 
     def resolve_window(self, data: Dataset) -> tuple[int, float | None]:
         """The window in samples, and the rate that they are counted at. Only the cases' lengths are looked at."""
+        if (source := self.source()) is not None:
+            return source.window_, source.rate_
         if self.takes_events(data):
             return bins_for(data, self.window, self.patch)
         rate = Schema.of(data.recordings).rate
@@ -185,18 +197,29 @@ class WindowModel(SensorModel):
             automatic = int(2 ** np.floor(np.log2(np.clip(typical, 16, 2048))))
         return self._length("window", automatic, rate, data.rpm), rate
 
+    def training_data(self, X: Any, y: Any = None, groups: Any = None) -> Dataset:
+        data = as_dataset(X, y, groups).with_rate(self.rate)
+        data.check_labelled()
+        return data
+
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Train on a `Dataset`, on labelled files, or on cases with a label `y` (and a group) each.
 
         Cases are a (cases, channels, time) array, or a list of recordings, tables or (channels, time) arrays.
         """
         with self._fitting() as (run, random):
-            data = as_dataset(X, y, groups).with_rate(self.rate)
-            data.check_labelled()
+            data, source = self.training_data(X, y, groups), self.source()
             if self.history != "auto" and not self.causal:
                 raise InputError("history is for a causal model: give causal too")
-            (self._lay_out_bins if self.takes_events(data) else self._lay_out_patches)(data)
+            if source is not None:
+                self._inherit(source, data.recordings, "window")
+            else:
+                (self._lay_out_bins if self.takes_events(data) else self._lay_out_patches)(data)
             window, rate = self.window_, self.rate_
+            if self.schema_.coding:
+                self.whole_cases_ = all(np.ptp(extent(own)) * rate <= window + 1e-6 for own in data.recordings)
+            else:
+                self.whole_cases_ = bool(_longest(data, rate) <= window)
             self.hop_ = self._length("hop", self.stride_ if self.causal else max(1, window // 2), rate, data.rpm)
             if self.causal and self.hop_ % self.stride_:
                 raise InputError(f"a causal model's hop must be whole strides of {self.stride_:,}, not {self.hop_:,}")
@@ -205,26 +228,28 @@ class WindowModel(SensorModel):
             windows, labels = self.labelled_windows(corpus, data.segments)
             if len(windows) < 2:
                 raise InputError(f"the data gives {len(windows)} windows of {window:,} samples; use a shorter window")
-            if self.causal:
+            if self.causal and source is None:
                 # With half a window, every window has tokens that see all that they will see in a stream.
                 room = int((windows.high - windows.low).max()) // self.stride_
                 self.architecture_["band"] = self._band(-(-self._tokens(window) // 2), room, data.rpm)
-            self.schema_ = self.schema_.measured(windows.covered())
-            self.groups_ = sorted(set(map(label_key, data.segments["group"].dropna().unique())))
+            if source is None:  # inherited weights expect the scaling that they were trained with
+                self.schema_ = self.schema_.measured(windows.covered())
+            seen = map(label_key, data.segments["group"].dropna().unique())
+            self.groups_ = sorted({*seen, *(source.groups_ if source else ())})
             self.label_options_ = data.read_options
-            self.seen_ = {fingerprint(each.values, window): len(each) for each in corpus.signals[:_MOST_REMEMBERED]}
+            self._remember(corpus.signals, source)
             self._train(data, corpus, windows, labels, run, random)
         return self
 
     def _lay_out_patches(self, data: Dataset) -> None:
         self.schema_ = replace(Schema.of(data.recordings, self.align == "native"), causal=bool(self.causal))
         window, rate = self.resolve_window(data)
-        lengths, scale = _sizes(data, rate)
-        if window > 4 * (longest := round((lengths * scale).max())):
+        if window > 4 * (longest := _longest(data, rate)):
             raise InputError(f"the window of {window:,} samples is far longer than the longest recording, {longest:,}")
         check_memory("a batch of windows", 200.0 * window * len(self.channels_) * 8, "use a shorter window")
-        self.whole_cases_ = bool(longest <= window)
         patch = max(min(8, max(2, window // 3)), -(-window // 32) * 4)  # about eight tokens
+        if self.patch == "auto" and not self.schema_.slow and (period := _strongest_period(data, window, rate)):
+            patch = patch_for(period, patch)
         self.architecture_ = self._layers(("window", window), patch, "small", "conv", data.rpm)
         if self.schema_.slow:
             self.architecture_["thinning"] = self.schema_.thinning(self.patch_, self.stride_)
@@ -235,7 +260,6 @@ class WindowModel(SensorModel):
         window, rate = bins_for(data, self.window, self.patch)
         with few_notes():
             self.schema_ = Schema.of_events(data.recordings, rate, window)
-        self.whole_cases_ = all(np.ptp(extent(recording)) * rate <= window + 1e-6 for recording in data.recordings)
         sizes = dict(
             zip(("width", "depth", "heads"), SIZES["small" if self.size == "auto" else self.size], strict=True)
         )
@@ -252,20 +276,32 @@ class WindowModel(SensorModel):
     def _start(self, outputs: int, count: int) -> tuple[WindowTransformer, Plan, int]:
         """An untrained network, the plan for `count` windows, and the batch size."""
         self.architecture_["outputs"] = outputs
+        network = self._build().to(resolve_device(self.device))
+        if (source := self.source()) is not None:
+            body = {key: own for key, own in source.network_.state_dict().items() if not key.startswith("head.")}
+            network.load_state_dict(body, strict=False)  # it may also have a readout, which is solved anew
+            if source.kind == self.kind:
+                with torch.no_grad():
+                    weight, bias = (part.to(network.head.weight) for part in source.network_.head.parameters())
+                    self._take_head(network.head, weight[:, : network.head.in_features], bias, source)
         if self.schema_.coding:
             plan = Plan(
                 self._steps(np.clip(count / 8, 600 if self._token_budget else 400, 3000)),
                 2e-3 * (64 / self.architecture_["width"]) ** 0.5,
                 0.2,
             )
-            return self._build().to(resolve_device(self.device)), plan, 32 if self._token_budget else 96
+            return network, plan, 32 if self._token_budget else 96
         samples = self.window_ * len(self.channels_)
         tokens = self._tokens(self.window_) * (1 if self.mix_channels else len(self.channels_))
         batch = int(np.clip(min(2**17 // samples, 2**13 // tokens), 8, _BATCH if count > 1000 else 32))
         independent = count * min(1, 2 * self.hop_ / self.window_)  # a small hop adds windows, but no data
         steps = self._steps(np.clip(16 * independent**0.5, 300, 3000))
         plan = Plan(steps, _LEARNING_RATE * (64 / self.architecture_["width"]) ** 0.5)
-        return self._build().to(resolve_device(self.device)), plan, batch
+        return network, plan, batch
+
+    def _take_head(self, head: torch.nn.Linear, weight: Tensor, bias: Tensor, source: Any) -> None:
+        """Start from the head of a model of the same kind."""
+        head.weight.copy_(weight), head.bias.copy_(bias)
 
     def _drawing(
         self, network: WindowTransformer, augmentation: Augmentation, random: np.random.Generator
@@ -438,3 +474,19 @@ def _sizes(data: Dataset, rate: float | None) -> tuple[np.ndarray, np.ndarray]:
     """For each case, the rows in its recording, and how many samples at `rate` one row makes."""
     source = data.segments["recording"].to_numpy()
     return np.array([len(recording) for recording in data.recordings])[source], 1 / data.rows_per_sample(rate)[source]
+
+
+def _longest(data: Dataset, rate: float | None) -> int:
+    return round(np.multiply(*_sizes(data, rate)).max())
+
+
+def _strongest_period(data: Dataset, window: int, rate: float | None) -> float | None:
+    """In samples, over the starts of some of the cases."""
+    cases = data.segments[(data.rows_per_sample(rate) == 1)[data.segments["recording"]]]
+    spans = cases["end"] - cases["start"]
+    length = int(min(window, spans.median())) if len(cases) else 0
+    cases = cases[spans >= max(1, length)][["recording", "start"]].to_numpy()
+    rows = [
+        data.recordings[index].main.values[:16, start:][:, :length] for index, start in cases[:: 1 + len(cases) // 64]
+    ]
+    return next(iter(dominant_periods(np.concatenate(rows), 1) if rows else ()), None)

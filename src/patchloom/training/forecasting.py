@@ -30,9 +30,12 @@ class Batch(NamedTuple):
 
 
 class ForecastTrainer:
-    def __init__(self, network: BlendedForecast, scale: np.ndarray, run: Run, random: np.random.Generator) -> None:
-        self.network, self.run, self.random = network, run, random
-        self.device = network.linear.device
+    def __init__(
+        self, network: BlendedForecast, scale: np.ndarray, run: Run, random: np.random.Generator, trained: bool
+    ) -> None:
+        """The weights of a `trained` network stay among the choices."""
+        self.network, self.run, self.random, self.trained = network, run, random, trained
+        self.device, self.start = network.linear.device, network.linear.clone()
         self.scale = torch.tensor(scale, device=self.device)
         # Independent channels are drawn one at a time, which makes a batch far more varied.
         self.together = network.transformer.channels if network.transformer.mix_channels else 1
@@ -43,11 +46,16 @@ class ForecastTrainer:
         held_out = self._spread_over(validation, _VALIDATION_SAMPLES)
         inputs = torch.cat([self._linear_inputs(batch) for batch in held_out])
         target = torch.cat([batch.target.flatten(0, 1) for batch in held_out])
-        solutions = list(self._ridge(training).solutions(PENALTIES))
-        choice = int(np.argmin([(inputs @ weights - target).square().nanmean().item() for weights in solutions]))
+        trust, best = trust_in(validation, network.linear.shape[1]), float("inf")
+        # What a trained network has is given up only for a gain that a short validation part can show.
+        margin = 2 - trust if self.trained else 1
+        solutions = [*self._solutions(training, PENALTIES), *[self.start] * self.trained]
+        errors = np.array([(inputs @ weights - target).square().nanmean().item() for weights in solutions])
+        errors[len(PENALTIES) :] /= margin
+        choice = int(errors.argmin())
         network.linear.copy_(solutions[choice])
         linear_error = (inputs @ network.linear - target).nan_to_num()
-        self.penalty, trust, best = PENALTIES[choice], trust_in(validation, network.linear.shape[1]), float("inf")
+        self.penalties, usual_share = PENALTIES[choice : choice + 1], float(network.share) if self.trained else 0.5
         network.share.zero_()  # until the transformer has been checked
 
         @torch.no_grad()
@@ -58,23 +66,33 @@ class ForecastTrainer:
             ideal = (-(linear_error * difference).sum() / difference.square().sum().clamp(min=1e-30)).clamp(0, 1)
             alone = sorted(part.square().sum().item() for part in (error, linear_error))
             # A clear win needs no long validation to be believed.
-            share = torch.lerp(torch.full_like(ideal, 0.5), ideal, max(trust, 1 - alone[0] / (alone[1] + 1e-30)))
+            share = torch.lerp(
+                torch.full_like(ideal, usual_share), ideal, max(trust, 1 - alone[0] / (alone[1] + 1e-30))
+            )
             if (loss := (linear_error + share * difference).square().sum().item()) < best:
                 best = loss
                 network.share.copy_(share)
                 network.transformer.load_state_dict(averaged.state_dict())
 
-        rate = _LEARNING_RATE * (32 / network.transformer.encoder.config.width) ** 0.5
+        if self.trained:
+            keep_if_best(network.transformer)
+            best /= margin
+        before = best
+        rate = _LEARNING_RATE * (32 / network.transformer.encoder.config.width) ** 0.5 / (3 if self.trained else 1)
         self.plan = Plan(steps, rate, averaging=0.1, checks=np.linspace(0.25, 1, 4).tolist())
         time_share = 0.9 / (1 + _REFIT_SHARE) if will_refit else 1.0
         loss = partial(self._loss, windows=training)
         averaged = train(deepcopy(network.transformer), loss, self.plan, self.run, keep_if_best, time_share)
         if self.run.stopped == "interrupted":
             keep_if_best(averaged)
+        self.improved = best < before
 
     def refit(self, everything: Windows) -> None:
         """Train on from the chosen settings, with the newest data too."""
-        self.network.linear.copy_(next(self._ridge(everything).solutions([self.penalty])))
+        if self.penalties:
+            self.network.linear.copy_(next(self._solutions(everything, self.penalties)))
+        if self.trained and not self.improved:
+            return
         plan = Plan(max(1, round(self.plan.steps * _REFIT_SHARE)), self.plan.learning_rate / 3, averaging=0.3)
         loss = partial(self._loss, windows=everything)
         self.network.transformer = train(self.network.transformer, loss, plan, self.run)
@@ -108,11 +126,13 @@ class ForecastTrainer:
     def _linear_inputs(self, batch: Batch) -> Tensor:
         return (self.network.linear_inputs(batch.standard) * batch.spread).flatten(0, 1)
 
-    def _ridge(self, windows: Windows) -> Ridge:
+    def _solutions(self, windows: Windows, penalties: list[float]) -> Iterator[Tensor]:
+        """A penalty pulls the map towards where it started."""
         ridge = Ridge(self.network.linear.shape[0], self.network.linear.shape[1], self.device)
         for batch in self._spread_over(windows, _RIDGE_SAMPLES * 2):
-            ridge.add(self._linear_inputs(batch), batch.target.flatten(0, 1))
-        return ridge
+            inputs, target = self._linear_inputs(batch), batch.target.flatten(0, 1)
+            ridge.add(inputs, target - inputs @ self.start if self.trained else target)
+        return (self.start + weights for weights in ridge.solutions(penalties))
 
     def _loss(self, transformer: PatchTST, windows: Windows) -> Tensor:
         size = max(2 if self.together > 64 else 16, BATCH_SERIES // self.together)

@@ -1,12 +1,16 @@
 """Tokens for classifying: a patch's shape, with the level and amplitude that normalisation would hide."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from patchloom.nn.cache import Cache
 from patchloom.nn.norms import LIMIT, RevIN, RunningNorm, masked_mean
-from patchloom.nn.tokenizers.signal import TOKENIZERS, Patches, cut, cut_causal
+from patchloom.nn.tokenizers.kinds import any_patches, fixed_patches
+from patchloom.nn.tokenizers.signal import Patches, cut, cut_causal
 from patchloom.nn.tokens import Tokens
+from patchloom.store.configs import TokenizerChoice
 
 
 class FeatureTokenizer(nn.Module):
@@ -19,7 +23,7 @@ class FeatureTokenizer(nn.Module):
 
     def __init__(
         self,
-        kind: str,
+        kind: TokenizerChoice,
         patch: int,
         width: int,
         stride: int | None = None,
@@ -29,7 +33,7 @@ class FeatureTokenizer(nn.Module):
         super().__init__()
         self.fused = channels is not None
         self.norm = RevIN() if memory is None else RunningNorm(memory, floor=0.05)
-        self.shape = TOKENIZERS[kind](patch, width, stride, channels=2 * (channels or 1))
+        self.shape = fixed_patches(kind, patch, width, stride, 2 * (channels or 1))
         self.summary = nn.Linear((channels or 1) * (patch + 2 + patch // 2), width, bias=False)
         self.absence = nn.Parameter(torch.zeros(channels or 1, width))
 
@@ -43,7 +47,7 @@ class FeatureTokenizer(nn.Module):
         return Patches(both, None if mask is None else mask.repeat(1, 2, 1, 1), time)
 
     def forward(self, x: Tensor, cache: Cache | None = None) -> Tokens:
-        channels, patch = x.shape[1], self.shape.patch
+        channels = x.shape[1]
         values, mask, time = self._both(x, cache)
 
         def by_token(patches: Tensor) -> Tensor:
@@ -54,16 +58,28 @@ class FeatureTokenizer(nn.Module):
         values = by_token(values).contiguous()
         level, standard = values.unbind(3)
         mask = None if mask is None else by_token(mask)[:, :, :, 0]
-        mean = masked_mean(level, mask)
-        deviation = level - mean if mask is None else (level - mean) * mask
-        log_spread = (masked_mean(deviation.square(), mask) + 1e-6).log() / 4
-        taper = torch.hann_window(patch + 2, dtype=level.dtype, device=x.device)[1:-1]
-        spectrum = torch.fft.rfft(deviation * taper)[..., 1:]
-        log_power = ((spectrum.real.square() + spectrum.imag.square()) / patch + 1e-4).log() / 4 + 1
-        summary = torch.cat([standard / 2, mean, log_spread, log_power], -1).flatten(-2)
-
+        summary = describe_patches(level, standard, mask).flatten(-2)
         tokens = self.shape.project(values.flatten(3, 4)) + self.summary(summary)
         source = None if self.fused else torch.arange(channels, device=x.device).unsqueeze(-1)
         if mask is None:
             return Tokens(tokens, time, source)
         return Tokens(tokens + (1 - mask.to(tokens.dtype).mean(-1)) @ self.absence, time, source, mask.any(-1).any(-1))
+
+
+def describe_patches(level: Tensor, standard: Tensor, mask: Tensor | None) -> Tensor:
+    """Of (..., P) patches, as given and standardised: their samples, mean, log spread and log spectrum."""
+    patch, mean = level.shape[-1], masked_mean(level, mask)
+    deviation = level - mean if mask is None else (level - mean) * mask
+    log_spread = (masked_mean(deviation.square(), mask) + 1e-6).log() / 4
+    taper = torch.hann_window(patch + 2, dtype=level.dtype, device=level.device)[1:-1]
+    spectrum = torch.fft.rfft(deviation * taper)[..., 1:]
+    log_power = ((spectrum.real.square() + spectrum.imag.square()) / patch + 1e-4).log() / 4 + 1
+    return torch.cat([standard / 2, mean, log_spread, log_power], -1)
+
+
+def feature_tokenizer(
+    kind: TokenizerChoice, patch: int, width: int, stride: int | None, channels: int | None, memory: int | None
+) -> nn.Module:
+    """A `FeatureTokenizer`, inside adaptive boundaries if `kind` asks for them."""
+    build = partial(FeatureTokenizer, patch=patch, width=width, stride=stride, channels=channels, memory=memory)
+    return build(kind) if memory else any_patches(kind, build, "conv", patch, width, stride, channels is not None)

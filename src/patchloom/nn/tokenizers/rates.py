@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from patchloom.nn.cache import Cache
-from patchloom.nn.tokenizers.features import FeatureTokenizer
+from patchloom.nn.tokenizers.features import feature_tokenizer
 from patchloom.nn.tokens import Tokens
+from patchloom.store.configs import TokenizerChoice
 
 
 class MultiRateTokenizer(nn.Module):
@@ -22,7 +23,7 @@ class MultiRateTokenizer(nn.Module):
 
     def __init__(
         self,
-        kind: str,
+        kind: TokenizerChoice,
         thinning: Sequence[int],
         patch: int,
         width: int,
@@ -32,7 +33,7 @@ class MultiRateTokenizer(nn.Module):
         super().__init__()
         self.rows = {step: [row for row, own in enumerate(thinning) if own == step] for step in sorted(set(thinning))}
         self.rates = nn.ModuleList(
-            FeatureTokenizer(kind, patch // step, width, (stride or patch) // step, len(rows), memory)
+            feature_tokenizer(kind, patch // step, width, (stride or patch) // step, len(rows), memory)
             for step, rows in self.rows.items()
         )
 

@@ -113,6 +113,3 @@ class ConvTokenizer(SignalTokenizer):
         x = patches.reshape(-1, patches.shape[-2], 1, self.patch).contiguous(memory_format=torch.channels_last)
         x = self.second(self.first(x).relu_()).relu_()[:, :, 0].transpose(1, 2)  # (patches, steps, width)
         return self.projection(torch.cat([x.mean(1), x.max(1).values], -1)).unflatten(0, patches.shape[:-2])
-
-
-TOKENIZERS: dict[str, type[LinearTokenizer | ConvTokenizer]] = {"linear": LinearTokenizer, "conv": ConvTokenizer}
