@@ -117,3 +117,10 @@ def test_ridge_agrees_with_scikit_learn():
 def test_too_little_data_shows_the_lengths(model, cause):
     with pytest.raises(InputError, match=cause):
         model.fit(VALUES)
+
+
+@pytest.mark.parametrize(("period", "lengths"), [(24, (528, 48)), (144, (504, 36)), (None, (512, 32))])
+def test_the_patch_follows_the_period_within_the_budget(period, lengths):
+    x = np.random.default_rng(0).standard_normal(4000) + (np.sin(np.arange(4000) * 2 * np.pi / period) if period else 0)
+    model = Forecaster(12, steps=1, refit=False).fit(x)
+    assert (model.context_, model.patch_) == lengths

@@ -28,7 +28,7 @@ def test_it_learns_and_reports_its_lengths(classifier):
     assert classifier.score(X_NEW, Y_NEW) == 1
     np.testing.assert_allclose(classifier.predict_proba(X_NEW).sum(1), 1)
     assert classifier.embed(X_NEW).shape == (60, 64 + 2)  # with so few cases, the readout's logits follow
-    assert (classifier.window_, classifier.patch_, classifier.rate_) == (64, 7, 50)  # a period is 2π / 0.9
+    assert (classifier.window_, classifier.patch_, classifier.rate_) == (64, 8, 50)
 
 
 def test_scikit_learn_conventions(classifier):

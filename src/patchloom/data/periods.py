@@ -3,7 +3,7 @@
 import numpy as np
 
 _MOST_SAMPLES = 2**19
-_LATITUDE = 1.5  # how far, as a factor, a rhythm may move a patch from the length that the token budget gives
+_LATITUDE = 1.5  # by what factor a rhythm may lengthen a patch past the length that the token budget gives
 
 
 def dominant_periods(values: np.ndarray, most: int = 3) -> list[float]:
@@ -43,15 +43,15 @@ def _peaks(rows: np.ndarray, length: int, most: int) -> list[float]:
 
 
 def patch_for(period: float, budgeted: int) -> int:
-    """The whole number of periods, or the whole part of one, that is nearest to the `budgeted` patch.
+    """The shortest patch from the `budgeted` one up that is a whole number of periods, or a whole part of one.
 
     Every patch then starts at one of a few phases, so there are fewer shapes to learn.
 
     >>> patch_for(24.02, 32), patch_for(96, 30), patch_for(7, 32), patch_for(101, 32)
-    (24, 32, 35, 32)
+    (48, 32, 35, 32)
     """
-    patches = np.arange(max(2, np.ceil(budgeted / _LATITUDE)), budgeted * _LATITUDE // 1 + 1)
     whole = round(period)
-    fitting = patches[(whole % patches == 0) | (np.abs(patches - period * np.round(patches / period)) < 0.25)]
-    fitting = np.union1d(fitting, patches[patches == whole])
-    return int(fitting[np.abs(np.log(fitting / budgeted)).argmin()]) if len(fitting) else budgeted
+    for patch in range(budgeted, min(int(budgeted * _LATITUDE), budgeted + 4096) + 1):
+        if whole % patch == 0 or abs(patch - period * round(patch / period)) < 0.25:
+            return patch
+    return budgeted

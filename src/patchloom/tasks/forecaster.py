@@ -202,7 +202,8 @@ class Forecaster(SensorModel):
         rows = [corpus.signals[index].values[self.roles.targets, : max(0, cuts[longest].min())] for index in longest]
         if self.patch == "auto" and len(rows) and (periods := dominant_periods(np.concatenate(rows), 1)):
             patch = min(patch_for(periods[0], patch), context)
-            context = self._length("context", context // patch * patch, self.rate_)
+            tokens = min(round(context / patch), max(spare, context) // patch)
+            context = self._length("context", tokens * patch, self.rate_)
         _check_room(np.diff(corpus.offsets), cuts, context, horizon)
         maps = 1 + len(self.targets_) * bool(self.roles.past)
         check_memory("the forecaster", 40.0 * horizon * (4096 * maps + len(self.channels_)), "shorten the horizon")

@@ -76,7 +76,7 @@ def _figures(errors: np.ndarray, edges: np.ndarray, knots: np.ndarray) -> tuple[
         total, count = (np.add.reduceat(part.sum(0), edges[:-1]) for part in (np.nan_to_num(np.abs(own)), known))
         size = np.interp(knots, knots[count > 0], total[count > 0] / count[count > 0])
         draws = (own / np.interp(np.arange(own.shape[1]), knots, size).clip(min=1e-30))[known]
-        shape = np.quantile(np.sort(draws), ndtr(_SCORES))
+        shape = np.quantile(np.sort(draws[:: 1 + len(draws) // 2**16]), ndtr(_SCORES))
         return size, shape - shape[len(shape) // 2]
 
     usable = ~np.isnan(errors).all(-1)
