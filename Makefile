@@ -3,19 +3,29 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint installs oldest benchmarks
 
 demo: .venv/installed
 	$(BIN)/patchloom demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+installs:
+	tests/installs.sh
+
+# An environment of its own, with each dependency at the least version that pyproject.toml allows.
+oldest:
+	$(PYTHON) -m venv .oldest
+	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | sed -e 's/"//' -e 's/>=/==/' -e '/^hatchling/d' -e '/^transformers/d' > .oldest/pins.txt
+	.oldest/bin/python -m pip install --quiet --constraint .oldest/pins.txt --editable '.[dev]'
+	OMP_NUM_THREADS=1 .oldest/bin/pytest --numprocesses 2 --dist loadfile
 
 benchmarks: .venv/installed-dev
 	$(INSTALL) '.[benchmarks]'

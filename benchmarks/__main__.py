@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import (
     basics,
+    commands,
     detection,
     few_photos,
     images,
@@ -19,6 +20,7 @@ from benchmarks import (
     streams,
     sweep,
     tokens,
+    workers,
 )
 from benchmarks.harness import ROOT
 
@@ -34,6 +36,8 @@ SUITES = {
     "images": images,
     "few_photos": few_photos,
     "basics": basics,
+    "commands": commands,
+    "workers": workers,
 }
 PAGE = ROOT / "docs" / "benchmarks.md"
 

@@ -158,7 +158,7 @@ def plot(results: dict[str, Any]) -> None:
     axes.set(xlabel="photos a second, from files to labels", ylabel="top-1 agreement with float32", xlim=0)
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(ROOT / "docs" / "speed-agreement.png", dpi=100)
+    figure.savefig(ROOT / "docs" / "pictures" / "speed-agreement.png", dpi=100)
 
 
 def report(data: Path, scratch: Path) -> str:

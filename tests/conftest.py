@@ -1,4 +1,7 @@
 import os
+import shlex
+import shutil
+import subprocess
 import sys
 import tarfile
 from pathlib import Path
@@ -119,3 +122,23 @@ def tiny_checkpoint(tmp_path_factory):
     ViTForImageClassification(config).save_pretrained(folder)
     ViTImageProcessorPil(size={"height": 32, "width": 48}).save_pretrained(folder)
     return folder
+
+
+def _namespace(kind, setup):
+    prefix = ["unshare", "--map-root-user", kind, "sh", "-c", f'{setup} && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        unavailable(f"needs Linux namespaces: unshare {kind}, then {setup}")
+    return prefix
+
+
+@pytest.fixture(scope="session")
+def loopback_only():
+    """The start of a command that runs with no network but its own loopback. torchrun and Dask listen on all."""
+    return [*_namespace("--net", "ip link set lo up"), "env", "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1"]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """The start of a command that sees a disk of 2 MB at tmp_path/disk."""
+    (tmp_path / "disk").mkdir()
+    return _namespace("--mount", f"mount -t tmpfs -o size=2m tmpfs {shlex.quote(str(tmp_path / 'disk'))}")

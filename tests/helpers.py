@@ -1,12 +1,15 @@
 """Simulated data, and running Python in a process of its own."""
 
+import io
 import subprocess
 import sys
+import time
 from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 ROOT = Path(__file__).parent.parent
 
@@ -79,3 +82,30 @@ def marked(count, seed=0):
     for image, label, (top, left) in zip(X, y, random.integers(12, size=(count, 2)), strict=True):
         image[top : top + 28, left : left + 44] = (230, 30, 30) if label == "red" else (30, 30, 230)
     return X, y
+
+
+def frame(text):
+    return pd.read_csv(io.StringIO(text))
+
+
+def write_runs(folder, count=6):
+    """A labelled file for each of several simulated machines."""
+    folder.mkdir(exist_ok=True)
+    for machine in range(count):
+        X, y = waves(8, 256, seed=machine)
+        table = pd.DataFrame(np.hstack(X).T, columns=["x (g)", "y (g)"])
+        timed(table, 50).assign(label=y.repeat(256), group=machine).to_csv(folder / f"{machine}.csv", index=False)
+
+
+def write_photos(folder, count=12):
+    for number, (image, label) in enumerate(zip(*marked(count), strict=True)):
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / label / f"{number}.png")
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.02)
+    return result

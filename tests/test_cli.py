@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import runpy
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, python, seasons, waves
+from helpers import ROOT, frame, python, seasons, waves
 
 import patchloom
 
@@ -26,10 +25,6 @@ def rig(tmp_path, monkeypatch):
     runs.to_csv("runs.csv", index=False)
     seasons().to_csv("series.csv", index=False)
     return ["fit", "classify", "runs.csv", "--label", "state", "--rate", 50, "--window", "0.64s", "--steps", 30]
-
-
-def frame(output):
-    return pd.read_csv(io.StringIO(output))
 
 
 def test_classify_from_files_to_answers(cli, rig):

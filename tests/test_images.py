@@ -258,3 +258,15 @@ def test_the_default_path_labels_real_photos(hub, real_data):
     truth = pd.read_csv(folder / "labels.csv")[::25]
     rows = patchloom.load(VIT).annotate([folder / file for file in truth["file"]])
     assert (rows["class_index"].to_numpy() == truth["class_index"].to_numpy()).mean() >= 0.75
+
+
+@pytest.mark.parametrize("kind", ["ViTImageProcessor", "BitImageProcessor"])
+@pytest.mark.parametrize("colours", [{}, {"image_mean": 0.4, "image_std": 0.2}])
+def test_a_processors_colours_default_as_in_transformers(tiny_checkpoint, tmp_path, kind, colours):
+
+    shutil.copytree(tiny_checkpoint, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": kind, **colours}))
+    ours, theirs = patchloom.load(tmp_path).checkpoint.preprocessing, getattr(transformers, f"{kind}Pil")(**colours)
+    np.testing.assert_allclose(
+        [ours.mean, ours.std], [np.broadcast_to(own, 3) for own in (theirs.image_mean, theirs.image_std)]
+    )

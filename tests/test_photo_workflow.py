@@ -1,6 +1,5 @@
 """Fitting, searching, explaining and resuming, on simulated photos and a tiny checkpoint."""
 
-import io
 import json
 import pickle
 import shutil
@@ -10,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from helpers import marked
+from helpers import frame, marked
 from PIL import Image
 from sklearn.model_selection import cross_val_score
 
@@ -20,10 +19,6 @@ from patchloom.data.photos import as_photos
 from patchloom.tasks.images import ImageModel
 
 DINO, VIT = "facebook/dinov2-small", "google/vit-base-patch16-224"
-
-
-def frame(text):
-    return pd.read_csv(io.StringIO(text))
 
 
 @pytest.fixture
@@ -125,7 +120,7 @@ def test_top_k(cli, tiny_checkpoint, folders):
 def test_resume_does_only_what_is_left(cli, tiny_checkpoint, folders, tmp_path, monkeypatch, command, suffix):
     out, outcomes, asked = tmp_path / f"rows.{suffix}", ImageModel.outcomes, []
 
-    def stopping(model, items):
+    def stopping(model, items, executor):
         asked.append(len(items))
         for number, outcome in enumerate(outcomes(model, items)):
             if number == 20 and len(asked) == 1:

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 import torch
 from helpers import waves
 from sklearn.base import clone
@@ -97,7 +98,7 @@ def test_columns_are_matched_by_name_and_units_converted(classifier):
     np.testing.assert_allclose(classifier.embed(shuffled), expected, atol=1e-5)
     with pytest.raises(InputError, match=r"no channel y \(g\)"):
         classifier.predict(table(X_NEW[0])[["x (g)"]])
-    with pytest.raises(InputError, match=r"x \(V\).*x \(g\)"):
+    with pytest.raises(InputError, match=r"x \(V\).* in V, but the model takes g"):
         classifier.predict(table(X_NEW[0]).rename(columns={"x (g)": "x (V)"}))
     with pytest.raises(InputError, match="64 channels, but the model takes 2"):
         classifier.predict(X_NEW.transpose(0, 2, 1))
@@ -223,3 +224,9 @@ def test_a_model_fitted_on_a_gpu_gives_the_same_answers_on_a_cpu(tmp_path):
     assert model.network_.head.weight.is_cuda
     on_cpu = patchloom.load(tmp_path, device="cpu")
     np.testing.assert_allclose(on_cpu.predict_proba(X_NEW), model.predict_proba(X_NEW), atol=1e-2)
+
+
+def test_a_clone_still_asks_for_groups():
+    with sklearn.config_context(enable_metadata_routing=True):
+        copied = sklearn.clone(Classifier().set_fit_request(groups=True))
+        assert copied.get_metadata_routing().fit.requests["groups"] is True

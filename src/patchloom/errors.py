@@ -1,6 +1,8 @@
 """The error for mistakes that a user can mend, and the stated limits."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ MAX_TOKENS = 16_384
 MAX_EVENTS = 100_000_000
 MAX_PIXELS = 300_000_000
 MAX_LINE_BYTES = 16 * 2**20
+CGROUP = Path("/sys/fs/cgroup")
 
 
 class InputError(ValueError):
@@ -38,6 +41,11 @@ def check_positive(name: str, value: Any) -> float:
     return number
 
 
+def check_count(name: str, value: Any) -> None:
+    if not isinstance(value, Integral) or value < 1:
+        raise InputError(f"{name} must be a whole number from 1, not {value!r}")
+
+
 def check_limit(what: str, count: int, limit: int, remedy: str) -> None:
     if count > limit:
         raise InputError(f"{count:,} {what} is over the limit of {limit:,}; {remedy}")
@@ -48,13 +56,30 @@ def check_picture_name(path: Path) -> None:
         raise InputError(f"{path} must end in .png, .svg or .pdf")
 
 
-def check_memory(what: str, size: float, remedy: str) -> None:
-    """Refuse, before allocating, anything that takes more than half of the available memory."""
+def available_memory() -> int:
+    """In bytes, within a container's limit and the process's own."""
     import psutil
 
-    limit = psutil.virtual_memory().available / 2
+    process, room = psutil.Process(), [psutil.virtual_memory().available]
+    if hasattr(psutil, "RLIMIT_AS"):
+        used = process.memory_info()
+        for limit, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+            room += [most - taken] if (most := process.rlimit(limit)[0]) >= 0 else []
+    # Of a control group, in versions 2 and 1. The files that it caches give way, so they do not count.
+    for folder, name, key in ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"):
+        with suppress(OSError, ValueError, KeyError):
+            counts = dict(line.split() for line in (CGROUP / folder / "memory.stat").read_text().splitlines())
+            room.append(int((CGROUP / folder / name).read_text()) - int(counts[key]))
+    return max(0, min(room))
+
+
+def check_memory(what: str, size: float, remedy: str) -> None:
+    """Refuse, before allocating, anything that takes more than half of the available memory."""
+    if size < 2**24:  # asking takes longer than reading a small file
+        return
+    limit = available_memory() / 2
     if size > limit:
         raise InputError(
-            f"{what} needs {size / 1e9:,.1f} GB, over the limit of half the available memory "
-            f"({limit / 1e9:,.1f} GB); {remedy}"
+            f"{what} needs {size / 1e9:,.2f} GB, over the limit of half the available memory "
+            f"({limit / 1e9:,.2f} GB); {remedy}"
         )

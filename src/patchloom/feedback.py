@@ -5,15 +5,30 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 logger = logging.getLogger("patchloom")
+_collected: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
 
 def note(message: str) -> None:
     """Tell the user about something done to their data. Silence it through the `patchloom` logger."""
-    logger.warning(message, stacklevel=2)
+    if (collected := _collected.get()) is None:
+        logger.warning(message, stacklevel=2)
+    else:
+        collected.append(message)
+
+
+@contextmanager
+def collected_notes() -> Iterator[list[str]]:
+    """On a worker, whose log the user does not see."""
+    token = _collected.set(notes := list[str]())
+    try:
+        yield notes
+    finally:
+        _collected.reset(token)
 
 
 class Tally(Counter[str]):

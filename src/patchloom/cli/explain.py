@@ -24,8 +24,6 @@ def explain(
     progress: options.Progress = None,
 ) -> None:
     """Draw, for each photo or recording, which parts decided its answer."""
-    from patchloom.data.readers.files import find_recordings
-    from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files
     from patchloom.feedback import tracked
     from patchloom.store.atomic import check_writable
 
@@ -34,7 +32,7 @@ def explain(
     check_writable(out)
     loaded = patchloom.load(model)
     photos = loaded.kind == "image"
-    found = find_files(data, IMAGE_SUFFIXES) if photos else find_recordings(data)
+    found = options.files_for(loaded, data)
     files = sorted({file for file in found if ".explained." not in file.name}, key=str)
     if not files:
         raise InputError("these files are all explanations; name the photos themselves")

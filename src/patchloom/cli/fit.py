@@ -1,22 +1,16 @@
 """`patchloom fit`: from files to a saved model and an honest score."""
 
-from collections.abc import Callable
-from itertools import count
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from typing import Annotated
 
 import typer
 from typer import Option
 
 import patchloom
 from patchloom.cli import options
-from patchloom.cli.output import check_report
-from patchloom.cli.terminal import exit_if_unread, print_evaluation, tell
+from patchloom.cli.fitting import check_out, fitter_for, run
+from patchloom.cli.terminal import tell
 from patchloom.errors import InputError, listed
-
-if TYPE_CHECKING:
-    from patchloom.tasks.holdout import Fitter
-    from patchloom.tasks.scores import Evaluation
 
 app = typer.Typer(help="Train a model, score it on data that it did not train on, and save it.", no_args_is_help=True)
 
@@ -91,7 +85,7 @@ def fit_windows(
     json: options.Json = False,
     report: options.Report = None,
 ) -> None:
-    _check_out(out, report)
+    check_out(out, report)
     from patchloom.data.photos import as_photos, holds_photos
 
     ways = {"test_groups": options.split_list(test_groups), "folds": folds}
@@ -118,8 +112,8 @@ def fit_windows(
         photos = as_photos(data, label=label, group=group)
         test_photos = as_photos(test, label=label, group=group) if test else None
         tell(f"{len(photos):,} photos in {photos.table['label'].nunique():,} classes")
-        photo_fitter = _fitter(patchloom.ImageClassifier, command.params, test=test_photos, **ways)
-        run(photo_fitter, lambda: photo_fitter.photos(photos), [], out, json, report)
+        photo_fitter = fitter_for(patchloom.ImageClassifier, command.params, test=test_photos, **ways)
+        run(photo_fitter, photo_fitter.photos, photos, command.params)
         return
     _refuse(changed & for_photos, "photos, but these are recordings")
     labelling = options.given(label=label, group=group, classes=options.list_or_mapping(classes), background=background)
@@ -131,8 +125,8 @@ def fit_windows(
     dataset.check_labelled()
     tell(f"{len(dataset):,} cases in {len(dataset.recordings):,} recordings")
     kind = patchloom.Classifier if command.info_name == "classify" else patchloom.Regressor
-    fitter = _fitter(kind, command.params, test=held_out, **ways)
-    run(fitter, lambda: fitter.windows(dataset), dataset.recordings[0].channels, out, json, report)
+    fitter = fitter_for(kind, command.params, test=held_out, **ways)
+    run(fitter, fitter.windows, dataset, command.params)
 
 
 @app.command("pretrain", help="Learn from recordings with no labels, as a start for classify or regress --init.")
@@ -168,12 +162,12 @@ def fit_pretrainer(
     progress: options.Progress = None,
     json: options.Json = False,
 ) -> None:
-    _check_out(out, None)
+    check_out(out, None)
     from patchloom.data.readers.datasets import read_faults
 
     dataset = read_faults(data, None, group, **options.reading(command.params))
-    fitter = _fitter(patchloom.Pretrainer, command.params, test_groups=options.split_list(test_groups))
-    run(fitter, lambda: fitter.pretraining(dataset), dataset.recordings[0].channels, out, json, None)
+    fitter = fitter_for(patchloom.Pretrainer, command.params, test_groups=options.split_list(test_groups))
+    run(fitter, fitter.pretraining, dataset, command.params)
 
 
 @app.command("forecast", help="Forecast a series, or many.")
@@ -213,12 +207,12 @@ def fit_forecaster(
     json: options.Json = False,
     report: options.Report = None,
 ) -> None:
-    _check_out(out, report)
+    check_out(out, report)
     arguments = command.params | {name: options.split_list(command.params[name]) for name in ("targets", "known")}
-    model, reading = _fitter(patchloom.Forecaster, arguments).template, options.reading(arguments)
+    model, reading = fitter_for(patchloom.Forecaster, arguments).template, options.reading(arguments)
     recordings, held_out = model.history_in(data, **reading), model.history_in(test, **reading) if test else None
-    fitter = _fitter(patchloom.Forecaster, arguments, test=held_out)
-    run(fitter, lambda: fitter.forecasts(recordings), recordings[0].channels, out, json, report)
+    fitter = fitter_for(patchloom.Forecaster, arguments, test=held_out)
+    run(fitter, fitter.forecasts, recordings, command.params)
 
 
 @app.command("detect", help="Learn normal running, to raise alarms at anything else.")
@@ -257,74 +251,16 @@ def fit_detector(
     json: options.Json = False,
     report: options.Report = None,
 ) -> None:
-    _check_out(out, report)
+    check_out(out, report)
     from patchloom.data.readers.datasets import read_faults
 
     reading = options.reading(command.params)
     dataset = read_faults(data, label, group, labelled=not test, **reading)
     held_out = read_faults(test, label, group, **reading) if test else None
-    fitter = _fitter(patchloom.AnomalyDetector, command.params, test=held_out)
-    run(
-        fitter,
-        lambda: fitter.detections(dataset, options.split_list(normal)),
-        dataset.recordings[0].channels,
-        out,
-        json,
-        report,
-    )
+    fitter = fitter_for(patchloom.AnomalyDetector, command.params, test=held_out)
+    run(fitter, partial(fitter.detections, normal=options.split_list(normal)), dataset, command.params)
 
 
 def _refuse(names: set[str], what: str) -> None:
     if names:
         raise InputError(f"{listed(sorted('--' + name.replace('_', '-') for name in names))} is for {what}")
-
-
-def _check_out(out: Path, report: Path | None) -> None:
-    from patchloom.store.folder import check_destination
-
-    check_destination(out)
-    check_report(report)
-
-
-def _fitter(kind: Any, arguments: dict[str, Any], **ways: Any) -> "Fitter":
-    from patchloom.tasks.holdout import Fitter, Protocol
-
-    model = kind(**options.given(**{name: arguments[name] for name in kind().get_params()}))
-    return Fitter(model, Protocol(refit=arguments["refit"], **ways))
-
-
-def run(
-    fitter: "Fitter",
-    fit: Callable[[], "Evaluation"],
-    channels: list[str],
-    out: Path,
-    as_json: bool,
-    report: Path | None,
-) -> None:
-    """Fit, save and report. Ctrl-C saves the best weights so far, but never over a finished model."""
-    if channels:
-        tell(f"channels: {listed(channels, 40)}")
-    try:
-        result = fit()
-    except KeyboardInterrupt:
-        if fitter.model is not None:
-            beside = (Path(f"{out.resolve()}.interrupted-{number}") for number in count(1))
-            out = next(path for path in beside if not path.exists()) if out.exists() else out
-            fitter.model.stopped_ = "interrupted"
-            fitter.model.save(out)
-            tell(f"interrupted: the best weights so far are in {out}, marked as such")
-        raise
-    model = fitter.model
-    try:
-        model.save(out)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror or error}") from error
-    tell(model.describe())
-    if model.stopped_:
-        result.notes.append("the time limit cut training short")
-    data = "normal running" if model.kind == "detector" else "data"
-    refitted = f"then refitted on all the {data}" if fitter.protocol.refits else "the very model scored, not refitted"
-    print_evaluation(result, as_json, f"Saved {out} ({refitted})")
-    if report is not None:
-        result.report(report, f"{out.resolve().name}: {model.describe()}")
-    exit_if_unread(result.unread)

@@ -36,6 +36,7 @@ Targets = Annotated[str | None, Option(help="The channels to forecast; the other
 Known = Annotated[str | None, Option(help="Covariates whose coming values are known: 'price,holiday'.")]
 Calendar = Annotated[bool, Option("--calendar", help="Also learn from the hour, the weekday and the season.")]
 Series = Annotated[str | None, Option(help="In a table of many series: the column that says which a row is of.")]
+Dask = Annotated[str | None, Option(help="Share the work among the workers of the Dask scheduler at this address.")]
 Join = Annotated[bool, Option("--join", help="The files are the sensors of one recording.")]
 Per = Annotated[str, Option(help="A row per 'window' or 'case'; for a detector, per 'event' or 'step'.")]
 
@@ -64,3 +65,14 @@ def reading(arguments: dict[str, Any]) -> dict[str, Any]:
         missing=split_list(arguments.get("missing")),
         **{name: arguments.get(name) for name in ("time", "rate", "dayfirst", "variable", "value")},
     )
+
+
+def files_for(model: Any, paths: list[str]) -> list[Path]:
+    """The photos or the recordings among files, folders and globs, as the model takes."""
+    from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files
+
+    if model.kind == "image":
+        return find_files(paths, IMAGE_SUFFIXES)
+    from patchloom.data.readers.files import find_recordings  # with pandas, which photos do without
+
+    return find_recordings(paths)

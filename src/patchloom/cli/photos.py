@@ -15,17 +15,17 @@ from patchloom.cli.terminal import exit_if_unread, printable, tell
 from patchloom.errors import InputError
 
 
-def answer(model: Any, files: list[Path], out: Path | None, embed: bool, top_k: int, resume: bool) -> None:
+def answer(
+    model: Any, files: list[Path], out: Path | None, embed: bool, top_k: int, resume: bool, executor: Any
+) -> None:
     from patchloom.store.journal import Journal
 
     columns = model.columns(embed, top_k)
 
     def compute(some: list[Path]) -> Iterator[Sequence[Any]]:
-        return model.rows(some, embed, top_k)
+        return model.rows(some, embed, top_k, executor)
 
     if out is None:
-        if resume:
-            raise InputError("--resume needs --out, the file that was being written")
         return write_with_errors(columns, compute(files), None, len(files))
     maker, error = model.identity(), list(columns).index("error")
     journal = Journal(out.with_name(f"{out.name}.partial"), [maker, model.precision, list(columns)], resume)

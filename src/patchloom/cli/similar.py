@@ -21,11 +21,9 @@ def similar(
     device: options.Device = "auto",
 ) -> None:
     """Find the photos or recordings that are most like these."""
-    from patchloom.data.readers.files import find_recordings
-    from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files
 
     loaded = patchloom.load(model, precision=precision, device=device)
-    files = find_files(query, IMAGE_SUFFIXES) if loaded.kind == "image" else find_recordings(query)
+    files = options.files_for(loaded, query)
     check_output(out, [index, *files])
     write_tables([table := patchloom.similar(loaded, files, index, top_k)], out)
     exit_if_unread(table["error"].dropna().tolist())

@@ -35,6 +35,9 @@ def sweep(
     hop: Annotated[str | None, Option(help="As for fit.")] = None,
     horizon: Annotated[str | None, Option(help="As for fit.")] = None,
     context: Annotated[str | None, Option(help="As for fit.")] = None,
+    targets: options.Targets = None,
+    known: options.Known = None,
+    series: options.Series = None,
     size: Annotated[str | None, Option(help="As for fit.")] = None,
     steps: Annotated[str | None, Option(help="As for fit.")] = None,
     channels: options.Channels = None,
@@ -44,33 +47,32 @@ def sweep(
     rate: options.Rate = None,
     dayfirst: options.DayFirst = None,
     rpm: options.Rpm = None,
+    dask: options.Dask = None,
     device: options.Device = "auto",
     progress: options.Progress = None,
 ) -> None:
     """Compare patch lengths, strides and tokenizers on held-out data."""
-    from patchloom.data.readers.options import ReadOptions
-    from patchloom.data.readers.recordings import as_recordings
+    from patchloom.runtime.workers import dask_executor
 
     check_choice("--task", task, ("auto", *_MODELS))
     check_output(out, data)
     check_picture(plot)
     model = getattr(patchloom, _MODELS[task if task != "auto" else "forecast" if horizon else "classify"])()
-    names = "window", "hop", "horizon", "context", "size", "steps", "rate", "rpm", "device", "progress"
-    settings = options.given(**{name: command.params[name] for name in names})
+    names = "window", "hop", "horizon", "context", "size", "steps", "rate", "rpm", "device", "progress", "series"
+    roles = {"targets": options.split_list(targets), "known": options.split_list(known)}
+    settings = options.given(**{name: command.params[name] for name in names}, **roles)
     labelling = options.given(label=label, group=group, classes=options.list_or_mapping(classes), background=background)
     forecasts = model.kind == "forecaster"
     if unused := sorted(set(settings) - set(model.get_params())) + list(labelling if forecasts else ()):
         raise InputError(f"--{unused[0]} is not for a {model.kind}")
+    model.set_params(**settings)
     reading = options.reading(command.params)
-    loaded = (
-        as_recordings(data, ReadOptions(**reading))
-        if forecasts
-        else patchloom.read_dataset(data, **labelling, **reading)
-    )
+    loaded = model.history_in(data, **reading) if forecasts else patchloom.read_dataset(data, **labelling, **reading)
     lists: dict[str, Any] = {
         name: options.split_list(command.params[name]) for name in ("patch", "stride", "tokenizer", "test_groups")
     }
-    table = patchloom.sweep(model.set_params(**settings), loaded, seeds=seeds, **lists)
+    with dask_executor(dask) as executor:
+        table = patchloom.sweep(model, loaded, seeds=seeds, executor=executor, **lists)
     write_tables([table.map(lambda cell: float(f"{cell:.4g}") if isinstance(cell, float) else cell)], out)
     if plot is not None:
         from patchloom.tasks.plots import plot_sweep

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import sys
 from typing import TYPE_CHECKING
@@ -18,8 +19,18 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def is_follower() -> bool:
+    """Whether torchrun started this process as a worker other than the first."""
+    return under_torchrun() and os.environ.get("RANK") != "0"
+
+
 def tell(message: str) -> None:
-    print(printable(message), file=sys.stderr)
+    if message.startswith("error") or not is_follower():
+        print(printable(message), file=sys.stderr)
 
 
 def print_evaluation(result: "Evaluation", as_json: bool, closing: str | None = None) -> None:
@@ -46,5 +57,5 @@ def exit_if_unread(causes: list[str]) -> None:
     """End a command that is done except for these inputs."""
     for cause in causes:
         tell(f"error: {cause}")
-    if causes:
+    if causes and not under_torchrun():  # which would take that for a crash, and run it all again
         raise typer.Exit(1)

@@ -157,7 +157,8 @@ def segments_of(recording: Recording, table: pd.DataFrame) -> pd.DataFrame:
 def _rows(recording: Recording, bounds: pd.Series, default: int) -> np.ndarray:
     if bounds.dtype.kind in "iu" and not bounds.hasnans:
         return bounds.to_numpy(np.int64)
-    return np.array([default if pd.isna(bound) else _row(recording, bound) for bound in bounds.tolist()], np.int64)
+    rows = [default if pd.isna(bound) else _row(recording, bound) for bound in bounds.tolist()]
+    return np.array([min(max(row, -(2**62)), 2**62) for row in rows], np.int64)  # which is outside any recording
 
 
 def _row(recording: Recording, bound: Any) -> int:

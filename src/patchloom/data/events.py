@@ -9,7 +9,7 @@ from scipy.special import ndtr, ndtri
 
 from patchloom.data.grid import Signal
 from patchloom.data.recording import Recording
-from patchloom.data.units import conversion, name_key
+from patchloom.data.units import name_key, required_conversion
 from patchloom.errors import InputError, check_memory, listed
 from patchloom.feedback import note
 
@@ -161,9 +161,7 @@ def _as_trained(source: Source, names: tuple[str, ...], values: np.ndarray, unit
     rows = []
     for name, wanted in zip(source["names"], source["units"], strict=True):
         row = list(map(name_key, names)).index(name_key(name))
-        given = units[names[row]]
-        if (factor := conversion(given, wanted) if given and wanted else (1.0, 0.0)) is None:
-            raise InputError(f"{names[row]} is in {given}, but the model takes {wanted}; convert or rename it")
+        factor = required_conversion(names[row], units[names[row]], wanted)
         rows.append(values[row] * factor[0] + factor[1])
     return np.array(rows)
 

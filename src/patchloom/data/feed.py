@@ -10,7 +10,7 @@ from patchloom.data.clock import Clock
 from patchloom.data.grid import open_gaps, own_gap, same_rate, skips_of
 from patchloom.data.holding import Holder
 from patchloom.data.lengths import describe_rate
-from patchloom.data.readers.chunks import SOURCE, Layout
+from patchloom.data.readers.chunks import SOURCE, ChunkLayout
 from patchloom.data.readers.options import ReadOptions
 from patchloom.data.readers.tables import is_table, mark_missing, tidy
 from patchloom.data.recording import Recording, real_array
@@ -45,7 +45,7 @@ class Feed:
         self.clock, self.rate = Clock(), schema.rate
         self.accepted = 0  # the source's samples that have been passed on
         self._first: pd.DataFrame | None = None  # the rows that the layout is learned from
-        self._layout: Layout | None = None
+        self._layout: ChunkLayout | None = None
         self._order: Reorderer | None = None
         self._resampler: Resampler | None = None
         self._holder = Holder(schema.cadences, count or 1, len(schema.channels)) if schema.slow else None
@@ -98,7 +98,7 @@ class Feed:
             return self._rows(table)
         first = table if self._first is None else pd.concat([self._first, table], ignore_index=True)
         first.attrs = table.attrs
-        layout, settled = Layout.learn(first, self.schema, self.options, self.text)
+        layout, settled = ChunkLayout.learn(first, self.schema, self.options, self.text)
         if layout.times and self.accepted:
             raise InputError("this stream began with arrays, so it cannot place timed rows; leave out the time column")
         self._first, self.clock, self.rate = first, layout.clock, self.schema.rate or layout.rate
@@ -107,7 +107,7 @@ class Feed:
     def _flush(self) -> Samples:
         parts = []
         if self._layout is None and self._first is not None:
-            parts.append(self._start(Layout.learn(self._first, self.schema, self.options, self.text)[0]))
+            parts.append(self._start(ChunkLayout.learn(self._first, self.schema, self.options, self.text)[0]))
         if self._order is not None:
             parts.append(self._in_order(np.empty(0), self._nothing[0][0], last=True))
         if self._resampler is not None and self.accepted:
@@ -169,17 +169,17 @@ class Feed:
             note(f"{SOURCE}: resampled from {describe_rate(own)} to {describe_rate(wanted)}")
             self._resampler = Resampler(own, wanted, self.schema.causal)
 
-    def _adopt(self, layout: Layout) -> None:
+    def _adopt(self, layout: ChunkLayout) -> None:
         self._layout, self.clock = layout, layout.clock
         if layout.times or layout.rate != (self.options.rate or self.schema.rate):
             self._set_rate(layout.rate)
         if layout.times:
             self._order = Reorderer(layout.rate or 1.0, len(layout.columns), self.tally)
 
-    def _start(self, layout: Layout) -> Samples:
+    def _start(self, layout: ChunkLayout) -> Samples:
         assert self._first is not None
         self._adopt(layout)
-        first, self._first = self._first, self._first.head(Layout.ROWS).copy()
+        first, self._first = self._first, self._first.head(ChunkLayout.ROWS).copy()
         return self._rows(first)
 
     def _rows(self, table: pd.DataFrame) -> Samples:
@@ -242,7 +242,7 @@ class Feed:
     def restore(self, state: State) -> None:
         if "first" in state:
             self._first = pd.read_parquet(io.BytesIO(state["first"].tobytes()))
-            layout = Layout.learn(self._first, self.schema, self.options, self.text)[0]
+            layout = ChunkLayout.learn(self._first, self.schema, self.options, self.text)[0]
             self.clock, self.rate = layout.clock, self.schema.rate or layout.rate
             if state["settled"]:
                 self._adopt(layout)

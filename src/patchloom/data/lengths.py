@@ -49,7 +49,7 @@ def to_samples(name: str, length: Length | float, rate: float | None, rpm: float
     """
     match = _QUANTITY.fullmatch(length) if isinstance(length, str) else None
     if (match and not match[2]) or (isinstance(length, Real) and not isinstance(length, bool)):
-        count = float(length)
+        count = float(match[1] if match else length)
         if count < 1 or not count.is_integer():
             raise InputError(
                 f"{name} is {length}, but samples are counted from 1 in whole numbers; a duration is '2.5s'"

@@ -88,8 +88,12 @@ def holds_photos(source: Sequence[PathLike]) -> bool:
         if not _PHOTO_NAME.search(file.read(4096).replace(b"\0", b"")):
             return False
     table = read_table(files[0], ["path", "file"])
-    column = find_column("path", list(table)) or find_column("file", list(table))
+    column = _path_column(list(table))
     return column is not None and bool(table[column].str.strip().str.lower().str.endswith(IMAGE_SUFFIXES).any())
+
+
+def _path_column(names: list[str]) -> str | None:
+    return find_column("path", names) or find_column("file", names)
 
 
 def _read(source: Sequence[PathLike], label: str | None, group: str | None) -> tuple[list[Any], Any, Any]:
@@ -98,14 +102,7 @@ def _read(source: Sequence[PathLike], label: str | None, group: str | None) -> t
         as_text = ["path", "file", (label or "label").casefold(), (group or "group").casefold()]
         table = read_table(first, as_text).dropna(how="all")
         names = list(table)
-        paths = table[
-            require_column(
-                "path",
-                "file" if find_column("file", names) and not find_column("path", names) else "path",
-                names,
-                str(first),
-            )
-        ]
+        paths = table[_path_column(names) or require_column("path", "path", names, str(first))]
         labels = table[require_column("label", label or "label", names, str(first))]
         column = require_column("group", group, names, str(first)) if group else find_column("group", names)
         files = [first.parent / str(path).strip().replace("\\", "/") for path in paths]

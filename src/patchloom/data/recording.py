@@ -71,7 +71,7 @@ class Recording:
 
     def __post_init__(self) -> None:
         names = self.channels
-        check_limit(f"channels in {self.source}", len(names), MAX_CHANNELS, "arrays are (channels, time): transpose?")
+        check_channels(len(names), self.source)
         if not names or not all(map(len, self.streams)):
             raise InputError(f"{self.source} holds no samples")
         if len(set(names)) < len(names):
@@ -222,7 +222,13 @@ def as_floats(values: ArrayLike, source: str) -> np.ndarray:
     return array
 
 
+def check_channels(count: int, source: str) -> None:
+    check_limit(f"channels in {source}", count, MAX_CHANNELS, "arrays are (channels, time): transpose?")
+
+
 def as_samples(values: ArrayLike, source: str) -> np.ndarray:
+    if isinstance(values, np.ndarray) and values.ndim == 2:  # before every value is looked at
+        check_channels(len(values), source)
     array = as_floats(values, source)
     if array.ndim not in (1, 2):
         raise InputError(f"{source} must have shape (channels, time) or (time,), got {array.shape}")

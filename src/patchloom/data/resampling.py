@@ -4,6 +4,10 @@ from fractions import Fraction
 
 import numpy as np
 
+from patchloom.data.lengths import describe_rate
+from patchloom.errors import InputError
+
+_MOST_UP, _MOST_DOWN = 10_000, 250_000  # the filter grows with the ratio
 _LOBES = 10  # on each side of the anti-alias filter, in samples of the lower rate
 
 
@@ -16,6 +20,11 @@ class Resampler:
     def __init__(self, rate: float, wanted: float, causal: bool = False) -> None:
         from scipy.signal import firwin
 
+        if not 1 / _MOST_DOWN <= wanted / rate <= _MOST_UP:
+            raise InputError(
+                f"the data has {describe_rate(rate)}, too far from {describe_rate(wanted)} to resample; check its times "
+                "and their unit, or give rate"
+            )
         low, high = sorted((rate, wanted))
         few, many = Fraction(low / high).limit_denominator(max(1000, int(4 * high / low))).as_integer_ratio()
         self.rate = rate

@@ -12,7 +12,7 @@ from patchloom.data.grid import Signal, on_grid, same_rate
 from patchloom.data.holding import Cadence, cadences, held, readings
 from patchloom.data.lengths import describe_rate
 from patchloom.data.recording import Recording
-from patchloom.data.units import conversion, name_key
+from patchloom.data.units import name_key, required_conversion
 from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 
@@ -149,16 +149,8 @@ class Schema:
 
     def conversions(self, recording: Recording) -> tuple[np.ndarray, np.ndarray]:
         """For each channel, the scale and offset from the recording's unit to the model's."""
-        factors, units = [], recording.units
-        for name, expected, wanted in zip(self.match(recording), self.channels, self.units, strict=True):
-            given = units[name]
-            factor = conversion(given, wanted) if given and wanted else (1.0, 0.0)
-            if factor is None:
-                raise InputError(
-                    f"{recording.source} has {name} in {given}, but the model takes {expected} in {wanted}; "
-                    f"convert or rename it"
-                )
-            factors.append(factor)
+        units, named = recording.units, zip(self.match(recording), self.units, strict=True)
+        factors = [required_conversion(f"{name} of {recording.source}", units[name], wanted) for name, wanted in named]
         scale, offset = np.array(factors, np.float64).T
         return scale, offset
 

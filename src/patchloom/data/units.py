@@ -5,6 +5,8 @@ import re
 from functools import lru_cache
 from unicodedata import normalize
 
+from patchloom.errors import InputError
+
 _BRACKETED = re.compile(r"(.*?\S)\s*[(\[]([^()\[\]]+)[)\]]")
 
 # For each quantity, unit: (scale, offset) to the first one. Case matters only where it tells milli from mega.
@@ -74,3 +76,10 @@ def conversion(given: str, wanted: str) -> tuple[float, float] | None:
             (scale, offset), (wanted_scale, wanted_offset) = quantity[given], quantity[wanted]
             return scale / wanted_scale, (offset - wanted_offset) / wanted_scale
     return (1.0, 0.0) if given.casefold() == wanted.casefold() else None
+
+
+def required_conversion(channel: str, given: str | None, wanted: str | None) -> tuple[float, float]:
+    """The scale and offset to a model's unit. Where either is not stated, they are taken to agree."""
+    if (factor := conversion(given, wanted) if given and wanted else (1.0, 0.0)) is None:
+        raise InputError(f"{channel} is in {given}, but the model takes {wanted}; convert or rename it")
+    return factor

@@ -1,11 +1,16 @@
 """Writes that either finish or leave nothing behind."""
 
+import errno
 import os
+import platform
 import secrets
 import shutil
 import tempfile
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, lru_cache
 from pathlib import Path
 
 from patchloom.errors import InputError
@@ -28,7 +33,8 @@ def publishing(target: Path) -> Iterator[Path]:
     """Yield a free path beside `target`. The file or folder made there replaces `target` if the block succeeds."""
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f"{PARTIAL}{secrets.token_hex(6)}")
+    _sweep(target.parent, int(time.monotonic()))
+    draft = target.with_name(f"{_this_machine()}{os.getpid()}-{secrets.token_hex(6)}")
     try:
         yield draft
         for file in draft.iterdir() if draft.is_dir() else [draft]:
@@ -37,8 +43,46 @@ def publishing(target: Path) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
+    except OSError as error:  # which would name the draft, or nothing
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(error.errno, os.strerror(error.errno), str(target)) from error
+        raise
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
-        else:
-            draft.unlink(missing_ok=True)
+        _remove(draft)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Against other processes, with no file left in the folder. Windows and some network disks have no such lock."""
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+
+
+def _remove(draft: Path) -> None:
+    if draft.is_dir():
+        shutil.rmtree(draft, ignore_errors=True)
+    else:
+        draft.unlink(missing_ok=True)
+
+
+@cache
+def _this_machine() -> str:
+    """The start of a draft's name. A process's number means something only on its machine, in its container."""
+    space = os.readlink(link) if os.path.islink(link := "/proc/self/ns/pid") else ""
+    return f"{PARTIAL}{zlib.crc32(f'{platform.node()} {space}'.encode()):08x}-"
+
+
+@lru_cache(16)
+def _sweep(folder: Path, second: int) -> None:
+    """Remove the drafts of processes that were killed: once a `second`, as a job may write many files to a folder."""
+    for draft in folder.glob(f"{_this_machine()}*"):
+        import psutil
+
+        with suppress(OSError, ValueError):
+            if not psutil.pid_exists(int(draft.name.split("-")[2])):
+                _remove(draft)

@@ -20,6 +20,7 @@ from patchloom.store.hub import locate
 from patchloom.store.tensors import Shapes, read_json, read_shapes, reading
 
 KIND = "image"
+_BIT_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)  # mean and spread
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
     family = settings.get("model_type")
     if family not in ("vit", "dinov2") and "pretrained_cfg" not in settings:
         raise _unsupported(name, f"the architecture {family!r}")
+    if not weights.is_file() and (folder / "model.safetensors.index.json").is_file():
+        raise InputError(f"{name} is saved in shards; save it again in its own library with a larger max_shard_size")
     if not weights.is_file():
         raise InputError(
             f"{name} has no model.safetensors. Pickled weights (.bin, .pth) can run code and are never opened; if you "
@@ -172,13 +175,17 @@ def _image_processor(name: object, path: Path) -> Preprocessing:
         cropped = settings.get("do_center_crop", crops)
         if isinstance(resize, int) and not cropped:
             raise _unsupported(name, "inputs of varying size")
-        normalises = settings.get("do_normalize", True)
+        # Either may be left to the processor's default, or be one number for all three colours.
+        usual = _BIT_COLOURS if crops else (0.5, 0.5)
+        given = [settings.get(key) or own for key, own in zip(("image_mean", "image_std"), usual, strict=True)]
+        colours = given if settings.get("do_normalize", True) else (0.0, 1.0)
+        mean, std = (tuple(np.broadcast_to(np.array(own, float), 3).tolist()) for own in colours)
         return Preprocessing(
             size=_pair(settings.get("crop_size", 224) if cropped else resize),
             resize=resize,
             resample=settings.get("resample", 3 if crops else 2),
-            mean=tuple(settings["image_mean"]) if normalises else (0.0,) * 3,
-            std=tuple(settings["image_std"]) if normalises else (1.0,) * 3,
+            mean=mean,
+            std=std,
             rescale=settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1.0,
         )
 

@@ -17,7 +17,7 @@ import safetensors.numpy
 
 import patchloom
 from patchloom.errors import InputError
-from patchloom.store.atomic import PARTIAL, check_writable, publishing
+from patchloom.store.atomic import PARTIAL, check_writable, locked, publishing
 from patchloom.store.migrations import upgraded
 from patchloom.store.tensors import read_json, reading
 
@@ -67,12 +67,13 @@ def save_model(
             for file, content in files.items():
                 (draft / file).write_bytes(content)
         return
-    superseded = [file for file in folder.iterdir() if _WEIGHTS.fullmatch(file.name) and file.name != name]
-    for file, content in files.items():
-        with publishing(folder / file) as draft:
-            draft.write_bytes(content)
-    for old in superseded:
-        old.unlink(missing_ok=True)
+    with locked(folder):  # or each of two savers could remove the other's weights
+        superseded = [file for file in folder.iterdir() if _WEIGHTS.fullmatch(file.name) and file.name != name]
+        for file, content in files.items():
+            with publishing(folder / file) as draft:
+                draft.write_bytes(content)
+        for old in superseded:
+            old.unlink(missing_ok=True)
 
 
 def open_model(folder: Path) -> SavedModel:

@@ -48,7 +48,7 @@ class Journal:
 
     def rows(self, files: Sequence[Path], compute: Any, failed: Any) -> Iterator[Row]:
         """A row for each file. `compute` gives the rows of those that are new, changed or `failed`."""
-        places = [self._places.get(_stamp(file)) if self._places else None for file in files]
+        places = [self._places.get(stamp(file)) if self._places else None for file in files]
         fresh = compute([file for file, place in zip(files, places, strict=True) if place is None])
 
         def merged() -> Iterator[Row]:
@@ -59,7 +59,7 @@ class Journal:
                     continue
                 row = next(fresh)
                 if not failed(row):
-                    self._file.write(json.dumps([_stamp(file), row], default=to_plain).encode() + b"\n")
+                    self._file.write(json.dumps([stamp(file), row], default=to_plain).encode() + b"\n")
                     self._file.flush()
                 yield row
 
@@ -71,7 +71,7 @@ class Journal:
             self.path.unlink(missing_ok=True)
 
 
-def _stamp(file: Path) -> str:
+def stamp(file: Path) -> str:
     try:
         status = os.stat(file)
     except OSError:

@@ -2,7 +2,9 @@
 
 import os
 import re
+import sys
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -81,7 +83,7 @@ def _whole_patches(size: tuple[float, float], patch: int) -> tuple[int, int]:
 def prepare(photos: Photos, backbone: ImageModel, with_pixels: bool) -> Prepared:
     settings, trained = backbone.checkpoint.preprocessing, backbone.checkpoint.weights is not None
     embeddings = np.zeros((len(photos), backbone.checkpoint.config.encoder.width * trained), np.float32)
-    passes: list[tuple[np.ndarray, Any]] = [(embeddings, backbone.outcomes(photos.items))] if trained else []
+    passes: list[tuple[np.ndarray, Any]] = [(embeddings, _embedded(photos.items, backbone))] if trained else []
     pixels, unread = None, {}
     if with_pixels:
         with tempfile.TemporaryFile() as file:  # the map keeps it alive
@@ -102,3 +104,18 @@ def prepare(photos: Photos, backbone: ImageModel, with_pixels: bool) -> Prepared
         photos.items, table, backbone=backbone, embeddings=embeddings, pixels=pixels, unread=list(unread.values())
     )
     return whole[np.setdiff1d(table["row"], list(unread))]
+
+
+def _embedded(items: list[Any], backbone: ImageModel) -> Iterable[Any]:
+    """Under torchrun each worker embeds a share."""
+    team = sys.modules["patchloom.training.team"].current_team() if "patchloom.training.team" in sys.modules else None
+    if team is None:  # a head alone needs no torch, so it is not imported to find that out
+        return backbone.outcomes(items)
+    rows, own = (
+        np.zeros((len(items), backbone.checkpoint.config.encoder.width), np.float32),
+        slice(team.rank, None, team.size),
+    )
+    for row, outcome in zip(rows[own], backbone.outcomes(items[own]), strict=True):
+        row[:] = np.nan if isinstance(outcome, InputError) else outcome
+    team.add_up(rows)
+    return (next(backbone.outcomes([item])) if np.isnan(row[0]) else row for item, row in zip(items, rows, strict=True))

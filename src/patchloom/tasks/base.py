@@ -5,8 +5,9 @@ import os
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -22,20 +23,22 @@ from patchloom.data.feed import Feed
 from patchloom.data.grid import Signal
 from patchloom.data.lengths import Length, describe_length, to_samples
 from patchloom.data.readers.datasets import as_dataset, read_cases
+from patchloom.data.readers.files import find_recordings
 from patchloom.data.readers.long import long_columns
 from patchloom.data.readers.options import ReadOptions
-from patchloom.data.readers.paths import are_paths
+from patchloom.data.readers.paths import are_paths, is_path
 from patchloom.data.readers.pieces import read_pieces
 from patchloom.data.readers.recordings import piece_as_recording
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus, Windows
-from patchloom.errors import InputError, check_choice, check_positive, listed
+from patchloom.errors import InputError, check_choice, check_count, check_positive, listed
 from patchloom.feedback import few_notes, note
 from patchloom.nn.weights import build_with
 from patchloom.patches import patch_grid
 from patchloom.runtime.live import LiveStream
 from patchloom.runtime.steps import Stepper, Steps
+from patchloom.runtime.workers import anywhere, in_parts, spread
 from patchloom.store.configs import TOKENIZERS, TokenizerChoice, tokenizer_config
 from patchloom.store.folder import SavedModel, save_model, to_plain
 from patchloom.store.state import as_array, digest, read_state
@@ -104,9 +107,34 @@ class SensorModel(Fitted, BaseEstimator):
     def stride_(self) -> int:
         return self.architecture_["stride"]
 
+    @property
+    def tokens_(self) -> int:
+        """In a window, a context or a history."""
+        return self._tokens(self._span)
+
+    def _on_workers(self, method: str, X: Any, executor: Executor) -> Any:
+        """A method's answers for many cases, a part of them on each worker. One table or recording stays whole."""
+        self.check_fitted()
+        if are_paths(X) and self.kind in ("forecaster", "detector"):  # to these, a folder is one recording
+            parts = [anywhere(X)] if is_path(X) else in_parts(list(map(anywhere, X)), 64)
+        elif are_paths(X):
+            parts = in_parts(list(map(anywhere, find_recordings(X))), 64)
+        elif isinstance(X, Dataset):
+            parts = [X.with_segments(rows) for rows in in_parts(X.segments, 4096)]
+        elif (isinstance(X, list | tuple) or getattr(X, "ndim", 0) == 3) and len(X) and not np.isscalar(X[0]):
+            parts = in_parts(X, 4096)
+        else:
+            parts = [X]
+        answers = list(spread(_call, (self, method), parts, executor))
+        if len(answers) == 1 or isinstance(answers[0], list):
+            return answers[0] if len(answers) == 1 else [answer for part in answers for answer in part]
+        return np.concatenate(answers)
+
     def __sklearn_clone__(self) -> Self:
         """A copy shares its `init`, which scikit-learn would strip of what it has learned."""
-        return type(self)(**deepcopy(self.get_params(deep=False) | {"init": None}) | {"init": self.init})
+        bare = copy(self)
+        bare.init = None
+        return BaseEstimator.__sklearn_clone__(bare).set_params(init=self.init)
 
     def source(self) -> Any:
         """The fitted model that `init` is or names."""
@@ -222,8 +250,8 @@ class SensorModel(Fitted, BaseEstimator):
         yield from [] if live is None else [live.flush()]
 
     def _live(self, steps: Steps, count: int | None, state: Any, from_text: bool = False, **options: Any) -> LiveStream:
-        if count is not None and (not isinstance(count, int | np.integer) or count < 1):
-            raise InputError(f"count must be a whole number of streams, not {count!r}")
+        if count is not None:
+            check_count("count", count)
         reading = ReadOptions(**self.reading() | options)
         settings = json.dumps([self.identity(), asdict(reading), count, steps.hop], default=to_plain)
         feed = Feed(self.schema_, reading, steps.longest_gap, count, from_text)
@@ -265,8 +293,8 @@ class SensorModel(Fitted, BaseEstimator):
             check_choice("tokenizer", self.tokenizer, self._tokenizers)
         check_choice("align", getattr(self, "align", "native"), ("native", "resample"))
         resolve_device(self.device)
-        run = Run(None if limit is None else time.monotonic() + limit, self.progress)
         random = np.random.default_rng(seed_of(self.random_state))
+        run = Run(None if limit is None else time.monotonic() + limit, self.progress, random)
         with few_threads(), seeded(int(random.integers(2**31))):
             yield run, random
         self.stopped_ = run.stopped
@@ -345,6 +373,10 @@ class SensorModel(Fitted, BaseEstimator):
             batches = self._batches(len(windows), windows.length, len(self.channels_))
             inputs = (torch.from_numpy(np.ascontiguousarray(windows.take(batch), np.float64)) for batch in batches)
             return np.concatenate([function(x.to(device)).cpu().numpy() for x in inputs])
+
+
+def _call(shared: tuple[SensorModel, str], X: Any) -> Any:
+    return getattr(*shared)(X)
 
 
 def fingerprint(values: np.ndarray, length: int) -> str:

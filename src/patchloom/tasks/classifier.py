@@ -1,5 +1,6 @@
 """Labels for sensor recordings."""
 
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,12 +20,12 @@ from patchloom.nn.window_model import WindowTransformer
 from patchloom.tasks.event_windows import blended
 from patchloom.tasks.fitted import classes_of
 from patchloom.tasks.windowed import WindowModel
-from patchloom.training.augment import Augmentation
+from patchloom.training.augment import SENSOR_VARIATION, Augmentation
 from patchloom.training.calibration import fit_blend, fit_sharpness, softmax
 from patchloom.training.loop import Run, train
 from patchloom.training.readouts import solve_readout
+from patchloom.training.team import own_share
 
-_AUGMENTATION = Augmentation(share=0.95, shift=0.05, stretch=0.2, gain=0.1, offset=0.3, crosstalk=0.35)
 _FEW_WINDOWS, _FEW_SAMPLES = 2000, 2**23  # up to here a readout of fixed kernels is blended in
 _READOUT_SHARE = 0.75
 _CALIBRATE_AT = 0.6  # of the way; the part held out for it is trained on from there
@@ -35,7 +36,7 @@ class _Pool(NamedTuple):
 
     windows: Windows
     classes: np.ndarray
-    chances: np.ndarray  # cumulative
+    chances: np.ndarray  # cumulative; 0 for the windows of other workers
 
 
 class Classifier(ClassifierMixin, WindowModel):
@@ -59,13 +60,13 @@ class Classifier(ClassifierMixin, WindowModel):
     def classes_(self) -> np.ndarray:
         return np.array(self.class_list_)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """Calibrated probabilities, (cases, classes), in the order of `classes_`."""
-        return self._per_case(X, self._answers)
+        return self._on_workers("predict_proba", X, executor) if executor else self._per_case(X, self._answers)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """A label for each case."""
-        best = self.predict_proba(X).argmax(1)
+        best = self.predict_proba(X, executor).argmax(1)
         return self.classes_[best]
 
     def _check_restored(self) -> None:
@@ -95,7 +96,9 @@ class Classifier(ClassifierMixin, WindowModel):
     def _pool(self, windows: Windows, labels: np.ndarray) -> _Pool:
         classes = pd.Index(self.class_list_).get_indexer(labels)
         windows, classes = windows[classes >= 0], classes[classes >= 0]
-        return _Pool(windows, classes, (np.bincount(classes)[classes] ** -0.5).cumsum())
+        chances, own = np.zeros(len(classes)), own_share(len(classes))
+        chances[own] = np.bincount(classes)[classes[own]] ** -0.5
+        return _Pool(windows, classes, chances.cumsum())
 
     def _train(
         self, data: Dataset, corpus: Corpus, windows: Windows, labels: np.ndarray, run: Run, random: np.random.Generator
@@ -180,4 +183,4 @@ class Classifier(ClassifierMixin, WindowModel):
     def _augmentation(self, pool: _Pool, random: np.random.Generator) -> Augmentation:
         some = random.permutation(len(pool.classes))[: max(64, 2**21 // (self.window_ * len(self.channels_)))]
         cases = (pool.windows.take(some) - np.array(self.schema_.mean)[:, None]) / self.schema_.scale[:, None]
-        return _AUGMENTATION.within_classes(cases, pool.classes[some])
+        return SENSOR_VARIATION.within_classes(cases, pool.classes[some])

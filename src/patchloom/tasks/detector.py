@@ -1,6 +1,7 @@
 """Alarms for whatever is unlike normal running."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -307,20 +308,22 @@ class AnomalyDetector(SensorModel):
             count += len(rows)
         return events(pd.concat([rows for rows in loud if len(rows)] or loud[-1:]), self.channels_, self.threshold_)
 
-    def anomaly_score(self, X: Any) -> Any:
+    def anomaly_score(self, X: Any, executor: Executor | None = None) -> Any:
         """For each sample, in time order, the score of the step that holds it; NaN where that step has no data.
 
         (channels, time) gives (time,), and (cases, channels, time) gives (cases, time). A list gives a list.
         """
+        if executor is not None:
+            return self._on_workers("anomaly_score", X, executor)
         if getattr(X, "ndim", 0) == 3 or (isinstance(X, list | tuple) and len(X) and not np.isscalar(X[0])):
             with few_notes():
                 scores = [self.anomaly_score(case) for case in X]
             return np.array(scores) if isinstance(X, np.ndarray) else scores
         return self.sample_scores(X)[0]
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Any, executor: Executor | None = None) -> Any:
         """For each sample, whether its score is over `threshold_`."""
-        scores = self.anomaly_score(X)
+        scores = self.anomaly_score(X, executor)
         return [own > self.threshold_ for own in scores] if isinstance(scores, list) else scores > self.threshold_
 
     def sample_scores(self, recording: Any) -> tuple[np.ndarray, np.ndarray, bool]:

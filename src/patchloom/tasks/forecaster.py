@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any, Self
@@ -229,6 +230,7 @@ class Forecaster(SensorModel):
         return windows[(own.share_present(0, self.context_) > 0) & (own.share_present(self.context_) > 0)]
 
     def _train(self, corpus: Corpus, cuts: np.ndarray, source: Any, run: Run, random: np.random.Generator) -> None:
+        network = self._build().to(resolve_device(self.device))
         lengths, context, roles = np.diff(corpus.offsets), self.context_, self.roles
         first = np.where(cuts >= context + self.horizon_, context, cuts // 4 + 1)
         parts = [self.forecast_windows(corpus, first, cuts), self.forecast_windows(corpus, cuts.clip(min=1), lengths)]
@@ -245,7 +247,6 @@ class Forecaster(SensorModel):
         self.roles_, samples = asdict(roles), roles.prepare(schema, corpus).samples
         training, validation = (replace(part, samples=samples) for part in parts)
 
-        network = self._build().to(resolve_device(self.device))
         own = network.own if isinstance(network, CovariateForecast) else network
         columns = range(own.transformer.channels)
         if source is not None:
@@ -280,7 +281,7 @@ class Forecaster(SensorModel):
         horizons = (len(training) + len(validation)) / self.horizon_
         return intervals.measured(errors(training), errors(validation), trust_in(validation, self.horizon_), horizons)
 
-    def predict(self, X: Any, future: Any = None) -> Any:
+    def predict(self, X: Any, future: Any = None, executor: Executor | None = None) -> Any:
         """The targets' next `horizon_` samples after the end of `X`, in its units.
 
         A table, a file or a recording gives a table with the coming timestamps. (channels, time) gives
@@ -289,7 +290,9 @@ class Forecaster(SensorModel):
         `future` holds the coming values of the `known` channels, laid out like `X`. Without it, they are taken from
         last rows of `X` whose targets are empty.
         """
-        return forecast(self, X, future, None)
+        if executor is not None and future is not None:
+            raise InputError("with an executor, give what is known ahead as last rows of each case, not as future")
+        return self._on_workers("predict", X, executor) if executor else forecast(self, X, future, None)
 
     def predict_quantiles(self, X: Any, quantiles: Sequence[float] = (0.1, 0.5, 0.9), future: Any = None) -> Any:
         """`predict` at each of these levels, from its past errors. The 0.5 level is `predict` itself.

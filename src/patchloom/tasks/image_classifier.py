@@ -2,6 +2,7 @@
 
 import os
 import time
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -77,18 +78,18 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
     def classes_(self) -> np.ndarray:
         return self.model_.classes_
 
-    def predict(self, X: Any) -> np.ndarray:
-        return self._fitted.predict(X)
+    def predict(self, X: Any, executor: Executor | None = None) -> np.ndarray:
+        return self._fitted.predict(X, executor)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """Calibrated probabilities, (images, classes), in the order of `classes_`."""
-        return self._fitted.predict_proba(X)
+        return self._fitted.predict_proba(X, executor)
 
-    def embed(self, X: Any) -> np.ndarray:
-        return self._fitted.embed(X)
+    def embed(self, X: Any, executor: Executor | None = None) -> np.ndarray:
+        return self._fitted.embed(X, executor)
 
-    def annotate(self, X: Any, top_k: int = 1) -> "pd.DataFrame":
-        return self._fitted.annotate(X, top_k)
+    def annotate(self, X: Any, top_k: int = 1, executor: Executor | None = None) -> "pd.DataFrame":
+        return self._fitted.annotate(X, top_k, executor)
 
     def explain(self, image: Any, label: Any = None) -> "Explanation":
         return self._fitted.explain(image, label)
@@ -175,7 +176,8 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
         from patchloom.training.loop import Run
 
         assert photos.pixels is not None
-        run, random, device = Run(deadline, self.progress), np.random.default_rng(seed), resolve_device(self.device)
+        random, device = np.random.default_rng(seed), resolve_device(self.device)
+        run = Run(deadline, self.progress, random)
         scratch, pixels = start.weights is None, [photos.pixels[row] for row in photos.table["row"]]
         plan, batch = automatic_plan(len(photos), self._blocks(), scratch)
         if self.steps != "auto":

@@ -2,8 +2,12 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import Executor
+from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +15,10 @@ import numpy as np
 
 from patchloom.data.images import as_images, pixels_or_error
 from patchloom.data.readers.paths import is_path
-from patchloom.errors import InputError, listed
+from patchloom.errors import InputError, check_count, listed
 from patchloom.feedback import tracked
 from patchloom.runtime.photos import Outcome, PhotoRunner
+from patchloom.runtime.workers import anywhere, as_given, in_parts, spread
 from patchloom.store.checkpoints import KIND, Checkpoint
 from patchloom.store.folder import save_model
 from patchloom.training.calibration import softmax
@@ -50,28 +55,28 @@ class ImageModel:
         labels = self.checkpoint.labels
         return np.array(labels, object if not labels or isinstance(labels[0], str) else None)
 
-    def predict(self, images: Any) -> np.ndarray:
+    def predict(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         """A label for each image."""
-        return self.classes_[self.predict_logits(images).argmax(1)]
+        return self.classes_[self.predict_logits(images, executor).argmax(1)]
 
-    def predict_proba(self, images: Any) -> np.ndarray:
+    def predict_proba(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         """(images, classes), in the order of `classes_`."""
-        return softmax(self.predict_logits(images))
+        return softmax(self.predict_logits(images, executor))
 
-    def predict_logits(self, images: Any) -> np.ndarray:
+    def predict_logits(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         self._check_head()
-        return self.outputs(images)[:, self._width :]
+        return self.outputs(images, executor)[:, self._width :]
 
-    def embed(self, images: Any) -> np.ndarray:
+    def embed(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         """The class token after the last LayerNorm: (images, width)."""
-        return self.outputs(images)[:, : self._width]
+        return self.outputs(images, executor)[:, : self._width]
 
-    def annotate(self, images: Any, top_k: int = 1) -> "pd.DataFrame":
+    def annotate(self, images: Any, top_k: int = 1, executor: Executor | None = None) -> "pd.DataFrame":
         """The table that `patchloom predict` writes. An image that cannot be read costs only its own row."""
         import pandas as pd
 
         columns = self.columns(top_k=top_k)
-        table = pd.DataFrame(self.rows(images, top_k=top_k), columns=list(columns), dtype=object)
+        table = pd.DataFrame(self.rows(images, False, top_k, executor), columns=list(columns), dtype=object)
         return table.astype({name: "Int64" for name, kind in columns.items() if kind == "int64"}).infer_objects()
 
     def columns(self, embed: bool = False, top_k: int = 1) -> dict[str, str]:
@@ -79,15 +84,16 @@ class ImageModel:
         if embed:
             return {"path": "string", "embedding": "vector", "error": "string"}
         self._check_head()
-        if not isinstance(top_k, int | np.integer) or top_k < 1:
-            raise InputError(f"top_k must be a whole number from 1, not {top_k!r}")
+        check_count("top_k", top_k)
         label = {int: "int64", float: "float64", bool: "bool"}.get(type(self.checkpoint.labels[0]), "string")
         best = {"label": label, "class_index": "int64", "probability": "float64"}
         ranks = range(2, min(top_k, len(self.checkpoint.labels)) + 1)
         others = {f"{name}_{rank}": kind for rank in ranks for name, kind in best.items()}
         return {"path": "string", **best, "error": "string", **others}
 
-    def rows(self, images: Any, embed: bool = False, top_k: int = 1) -> Iterator[tuple[Any, ...]]:
+    def rows(
+        self, images: Any, embed: bool = False, top_k: int = 1, executor: Executor | None = None
+    ) -> Iterator[tuple[Any, ...]]:
         """A row for each image, as it is computed."""
         columns, items, labels = self.columns(embed, top_k), as_images(images), self.checkpoint.labels
 
@@ -102,7 +108,7 @@ class ImageModel:
             cells = [cell for index in ranked for cell in (labels[index], index, float(f"{chances[index]:.6g}"))]
             return path, *cells[:3], None, *cells[3:]
 
-        return (row(item, output) for output, item in zip(self.outcomes(items), items, strict=True))
+        return (row(item, output) for output, item in zip(self.outcomes(items, executor), items, strict=True))
 
     def explain(self, image: Any, label: Any = None) -> "Explanation":
         """Where one image speaks for `label` (a name or an index) more than for the others; by default, its own."""
@@ -167,20 +173,38 @@ class ImageModel:
     def _runner(self) -> PhotoRunner:
         return PhotoRunner(self.checkpoint, self.precision, self.device)
 
-    def outcomes(self, items: list[Any]) -> Iterator[Outcome]:
+    def outcomes(self, items: list[Any], executor: Executor | None = None) -> Iterator[Outcome]:
         """For each image in order, its row of `outputs`, or why it could not be read."""
-        outputs = self._runner.outputs(items, partial(pixels_or_error, settings=self.checkpoint.preprocessing))
+        if executor is None:
+            outputs = self._runner.outputs(items, partial(pixels_or_error, settings=self.checkpoint.preprocessing))
+        else:
+            portable = copy(self)
+            portable.checkpoint = replace(self.checkpoint, weights=anywhere(self.checkpoint.weights))
+            if saved := self.checkpoint.saved:
+                portable.checkpoint = replace(
+                    portable.checkpoint, saved=replace(saved, weights=anywhere(saved.weights))
+                )
+            parts = spread(_outcomes, portable, (list(map(anywhere, own)) for own in in_parts(items, 128)), executor)
+            outputs = (
+                InputError(as_given(str(own), item)) if isinstance(own, InputError) else own
+                for own, item in zip(chain.from_iterable(parts), items, strict=True)
+            )
         return tracked(outputs, len(items), "Images", self.progress if len(items) > 8 else False)
 
-    def outputs(self, images: Any) -> np.ndarray:
+    def outputs(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         """For each image, its embedding and then its logits, from one pass."""
         items = as_images(images)
         outputs = np.empty((len(items), self._width + self.checkpoint.config.classes), np.float32)
-        for index, output in enumerate(self.outcomes(items)):
+        for index, output in enumerate(self.outcomes(items, executor)):
             if isinstance(output, InputError):
                 raise output
             outputs[index] = output
         return outputs
+
+
+def _outcomes(model: ImageModel, items: list[Any]) -> list[Outcome]:
+    model.progress = False
+    return list(model.outcomes(items))
 
 
 def _may_have_gpu() -> bool:

@@ -17,11 +17,10 @@ from patchloom.store.configs import AdaptiveConfig, TokenizerChoice, tokenizer_c
 from patchloom.tasks.base import SensorModel
 from patchloom.tasks.scores import Evaluation
 from patchloom.tasks.windowed import WindowModel
-from patchloom.training.augment import Augmentation
+from patchloom.training.augment import SENSOR_VARIATION
 from patchloom.training.loop import Run, train
 from patchloom.training.masking import masked_patches, patch_features
-
-_AUGMENTATION = Augmentation(share=0.95, shift=0.05, stretch=0.2, gain=0.1, offset=0.3, crosstalk=0.35)
+from patchloom.training.team import own_share
 
 
 class Pretrainer(WindowModel):
@@ -101,10 +100,10 @@ class Pretrainer(WindowModel):
             raise InputError("pretraining needs at least two patches in a window; use a shorter patch")
         self.groups_ = []  # it never saw their labels
         network, plan, batch = self._start(len(self.channels_) * patch_features(self.patch_), len(windows))
-        draw = self._drawing(network, _AUGMENTATION, random)
+        draw, own = self._drawing(network, SENSOR_VARIATION, random), windows[own_share(len(windows))]
 
         def next_loss(network: WindowTransformer) -> Tensor:
-            x = draw(windows, random.integers(len(windows), size=batch))
+            x = draw(own, random.integers(len(own), size=batch))
             guess, truth, _ = masked_patches(network, x, self.patch_, random)
             return (guess - truth).square().sum() / max(1, truth.numel())
 

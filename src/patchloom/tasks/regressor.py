@@ -1,5 +1,6 @@
 """Numbers for sensor recordings."""
 
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from patchloom.nn.window_model import WindowTransformer
 from patchloom.tasks.windowed import WindowModel
 from patchloom.training.augment import Augmentation
 from patchloom.training.loop import Run, train
+from patchloom.training.team import own_share
 
 
 class Regressor(RegressorMixin, WindowModel):
@@ -35,9 +37,9 @@ class Regressor(RegressorMixin, WindowModel):
     target_mean_: float
     target_spread_: float
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """A value for each case, in the labels' unit."""
-        return self._per_case(X, self._answers)[:, 0]
+        return self._on_workers("predict", X, executor) if executor else self._per_case(X, self._answers)[:, 0]
 
     def _rescaling(self) -> tuple[float, np.ndarray]:
         return self.target_spread_, np.array([self.target_mean_])
@@ -85,9 +87,10 @@ class Regressor(RegressorMixin, WindowModel):
         targets = torch.tensor((labels - self.target_mean_) / (self.target_spread_ or 1)).to(network.head.weight)
         # No gain, offset or stretch: amplitude, level and speed are what a regressor is asked for.
         draw = self._drawing(network, Augmentation(share=0.5, shift=0.05), random)
+        own = np.arange(len(windows))[own_share(len(windows))]
 
         def next_loss(network: WindowTransformer) -> Tensor:
-            index = random.integers(len(windows), size=batch)
+            index = own[random.integers(len(own), size=batch)]
             return functional.mse_loss(network(draw(windows, index))[:, 0], targets[index])
 
         self.network_ = train(network, next_loss, plan, run)

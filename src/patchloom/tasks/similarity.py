@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from patchloom.data.images import as_images
-from patchloom.errors import InputError
+from patchloom.errors import InputError, check_count
 from patchloom.store import MADE_BY
 from patchloom.tasks.loading import as_model
 
@@ -21,8 +21,7 @@ def similar(model: Any, query: Any, index: str | os.PathLike[str], top_k: int = 
     The search is exact, and reads the index in pieces. A query that cannot be read gets one row, with its `error`.
     """
     model = as_model(model)
-    if not isinstance(top_k, int | np.integer) or top_k < 1:
-        raise InputError(f"top_k must be a whole number from 1, not {top_k!r}")
+    check_count("top_k", top_k)
     if not hasattr(model, "embed"):
         raise InputError(f"a {model.kind} has no embedding; search with a classifier, a regressor or an image model")
     file = _open_index(Path(index), model)

@@ -1,6 +1,7 @@
 """What the classifier and the regressor share: from cases to windows, and from windows back to cases."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -365,8 +366,10 @@ class WindowModel(SensorModel):
         windows = self._case_windows(X)
         return mean_per_case(transform(self._embed_windows(windows)), windows)
 
-    def embed(self, X: Any) -> np.ndarray:
+    def embed(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """A vector for each case: (cases, features). A long case is the mean of its windows."""
+        if executor is not None:
+            return self._on_workers("embed", X, executor)
         return self._per_case(X, lambda embeddings: embeddings).astype(np.float32)
 
     def annotate(self, recording: Any) -> pd.DataFrame:

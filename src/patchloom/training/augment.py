@@ -42,6 +42,9 @@ class Augmentation:
         )
 
 
+SENSOR_VARIATION = Augmentation(share=0.95, shift=0.05, stretch=0.2, gain=0.1, offset=0.3, crosstalk=0.35)
+
+
 def _spread_within(trait: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """The pooled standard deviation of each column of (B, C) inside the classes."""
     table = pd.DataFrame(np.where(np.isfinite(trait), trait, np.nan))

@@ -16,6 +16,7 @@ from patchloom.nn.tokens import Tokens
 from patchloom.nn.vit import ViT
 from patchloom.training.calibration import fit_sharpness
 from patchloom.training.loop import Plan, Run, train
+from patchloom.training.team import own_share
 
 _CALIBRATE_AT = 0.7  # of the way; the photos held out for it are trained on from there
 
@@ -83,7 +84,7 @@ def finetune(
     pool, sharpness = np.setdiff1d(np.arange(len(classes)), held_out), 1.0
 
     def next_loss(network: nn.Module) -> Tensor:
-        rows = random.choice(pool, batch)
+        rows = random.choice(pool[own_share(len(pool))], batch)
         target = torch.from_numpy(classes[rows]).to(device)
         return functional.cross_entropy(logits(network, rows, True), target, label_smoothing=0.1)
 

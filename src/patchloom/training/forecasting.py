@@ -13,6 +13,7 @@ from patchloom.data.windows import Windows
 from patchloom.nn.patchtst import BlendedForecast, CovariateForecast, PatchTST
 from patchloom.training.loop import Plan, Run, train
 from patchloom.training.ridge import PENALTIES, Ridge
+from patchloom.training.team import current_team, own_share
 
 BATCH_SERIES = 128
 _LEARNING_RATE = 8e-3  # at a width of 32
@@ -81,11 +82,11 @@ class ForecastTrainer:
         rate = _LEARNING_RATE * (32 / network.transformer.encoder.config.width) ** 0.5 / (3 if self.trained else 1)
         self.plan = Plan(steps, rate, averaging=0.1, checks=np.linspace(0.25, 1, 4).tolist())
         time_share = 0.9 / (1 + _REFIT_SHARE) if will_refit else 1.0
-        loss = partial(self._loss, windows=training)
+        loss = partial(self._loss, windows=training[own_share(len(training))])
         averaged = train(deepcopy(network.transformer), loss, self.plan, self.run, keep_if_best, time_share)
         if self.run.stopped == "interrupted":
             keep_if_best(averaged)
-        self.improved = best < before
+        self.improved = best < before if (team := current_team()) is None else team.largest(best < before)
 
     def refit(self, everything: Windows) -> None:
         """Train on from the chosen settings, with the newest data too."""
@@ -94,7 +95,7 @@ class ForecastTrainer:
         if self.trained and not self.improved:
             return
         plan = Plan(max(1, round(self.plan.steps * _REFIT_SHARE)), self.plan.learning_rate / 3, averaging=0.3)
-        loss = partial(self._loss, windows=everything)
+        loss = partial(self._loss, windows=everything[own_share(len(everything))])
         self.network.transformer = train(self.network.transformer, loss, plan, self.run)
 
     def _batch(self, windows: Windows, series: np.ndarray) -> Batch:

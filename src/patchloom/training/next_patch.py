@@ -10,6 +10,7 @@ from torch.nn import functional
 from patchloom.data.windows import Corpus, Windows
 from patchloom.nn.next_patch import NextPatchTransformer
 from patchloom.training.loop import Plan, Run, train
+from patchloom.training.team import own_share
 
 _TOKENS = 48  # in a training sequence
 _BATCH_TOKENS = 1536
@@ -42,12 +43,10 @@ def train_next_patch(
     typical = np.quantile(cuts, 0.5, weights=cuts, method="inverted_cdf")
     short, band = sequences(_TOKENS, 0.75 * typical), network.encoder.config.band or 0
     long = sequences(band, cuts.max()) if band > _TOKENS else short
-    step = 0
+    short, long = (windows[own_share(len(windows))] for windows in (short, long))
 
     def next_loss(network: NextPatchTransformer) -> Tensor:
-        nonlocal step
-        step += 1
-        windows = long if step % _LONG_EVERY == 1 else short
+        windows = long if run.step % _LONG_EVERY == 1 else short
         count = max(1, _BATCH_TOKENS * stride // windows.length // min(network.fused, 4))
         index = random.integers(len(windows), size=count)
         if network.fused > 1:
@@ -55,7 +54,7 @@ def train_next_patch(
         else:
             source = random.integers(channels, size=(count, 1))
             batch = windows.take(index, source[:, 0])
-        if step % _HOLES_EVERY == 0:
+        if run.step % _HOLES_EVERY == 0:
             start, length = random.integers(windows.length, size=(count, 1, 1)), random.integers(1, 6 * stride)
             place = np.arange(windows.length) - start
             batch = np.where((place >= 0) & (place < length), np.nan, batch)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from patchloom.data.clock import Clock
 from patchloom.data.grid import same_rate
+from patchloom.data.lengths import SECONDS
 from patchloom.data.readers.options import ReadOptions, find_column
 from patchloom.data.readers.tables import choose_channels, is_numeric, mark_missing, parse_numbers, sentinels_below
 from patchloom.data.readers.times import (
@@ -25,11 +26,10 @@ from patchloom.errors import InputError, listed
 
 SOURCE = "the stream"
 _FEW_ROWS = 8  # settle a clock that ticks as the model's does
-_DAY = 86_400
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChunkLayout:
     ROWS: ClassVar[int] = 64  # settle any layout
 
     columns: list[str]  # for each of the model's channels
@@ -44,7 +44,7 @@ class Layout:
     numeric_time: bool = False
 
     @classmethod
-    def learn(cls, first: pd.DataFrame, schema: Schema, options: ReadOptions, text: bool) -> tuple["Layout", bool]:
+    def learn(cls, first: pd.DataFrame, schema: Schema, options: ReadOptions, text: bool) -> tuple["ChunkLayout", bool]:
         """The layout of a source's first rows, and whether more rows would leave it as it is."""
         layout, clean = cls._of(first.head(_FEW_ROWS), schema, options, text)
         if clean and len(first) >= (_FEW_ROWS if layout.times else 2):
@@ -54,7 +54,7 @@ class Layout:
         return layout, len(first) >= cls.ROWS
 
     @classmethod
-    def _of(cls, table: pd.DataFrame, schema: Schema, options: ReadOptions, text: bool) -> tuple["Layout", bool]:
+    def _of(cls, table: pd.DataFrame, schema: Schema, options: ReadOptions, text: bool) -> tuple["ChunkLayout", bool]:
         named = table.attrs["named"]
         numbers = {name: parse_numbers(table[name], options)[0] for name in table if is_numeric(table[name], options)}
         table = table.assign(**{name: numbers[name] for name in numbers if table[name].dtype.kind == "O"})
@@ -134,7 +134,7 @@ class Layout:
             timed = np.isfinite(instants)
             seconds = instants.copy()
             seconds[timed] = np.unwrap(
-                np.concatenate([instants[timed][:1] if near is None else [near], instants[timed]]), period=_DAY
+                np.concatenate([instants[timed][:1] if near is None else [near], instants[timed]]), period=SECONDS["d"]
             )[1:]
         return values, seconds, unread | ~np.isfinite(seconds)
 

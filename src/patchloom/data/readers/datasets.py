@@ -22,7 +22,7 @@ from patchloom.data.readers.paths import (
 from patchloom.data.readers.pieces import training_pieces
 from patchloom.data.readers.recordings import as_recording, from_table, sampled_recordings, split_by
 from patchloom.data.readers.tables import is_table, marks_anomalies, tidy
-from patchloom.data.recording import Recording, as_floats
+from patchloom.data.recording import Recording, as_floats, check_channels
 from patchloom.errors import InputError, listed
 from patchloom.feedback import few_notes, note
 
@@ -102,6 +102,8 @@ def as_dataset(X: Any, y: Any = None, groups: Any = None) -> Dataset:
     if is_table(X) or is_path(X) or isinstance(X, dict):
         return Dataset([X], y, groups)
     if not isinstance(X, list | tuple):
+        if getattr(X, "ndim", 0) == 3:
+            check_channels(X.shape[1], "X")
         X = as_floats(X, "X")
         if X.ndim not in (2, 3):
             raise InputError(f"X must have shape (cases, channels, time) or (cases, time), got {X.shape}")
@@ -181,7 +183,8 @@ def _read_file(
         if annotated and recordings[0].annotations is not None:
             return Dataset(recordings, [annotated_segments(recordings[0])], [file.stem])
         return Dataset(recordings)
-    if (pieces := training_pieces(file, options, list(map(str.casefold, as_text)))) is not None:
+    pieces = None if is_archive(file) else training_pieces(file, options, list(map(str.casefold, as_text)))
+    if pieces is not None:
         return _merged(
             [_labelled_table(own, *columns(own, str(file)), options, str(file), from_file=True) for own in pieces]
         )

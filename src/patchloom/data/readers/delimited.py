@@ -18,7 +18,7 @@ from clevercsv import Sniffer
 from pyarrow import csv as arrow_csv
 
 from patchloom.data.readers.layout import NOT_AVAILABLE, Layout, kind_of, layout_of
-from patchloom.errors import MAX_LINE_BYTES, InputError, check_limit, check_memory
+from patchloom.errors import MAX_CHANNELS, MAX_LINE_BYTES, InputError, check_limit, check_memory
 from patchloom.feedback import note
 
 HEAD_LINES = 200
@@ -91,7 +91,7 @@ def read_delimited(
             head if head[:2] in (b"\xff\xfe", b"\xfe\xff") else head[: head.rfind(b"\n") + 1] or head, path
         )
     with path.open(encoding=encoding, errors="replace", newline="") as file:
-        lines = list(islice(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), HEAD_LINES))
+        lines = _head(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), path)
         dialect = sniff([lines[0].removeprefix("\ufeff"), *lines[1:]], path)
         if piece_bytes is not None:
             rest = "".join(lines[dialect.skipped :])
@@ -109,18 +109,30 @@ def read_delimited(
 
 
 def parse_text(text: str, source: object, text_columns: Collection[str] = ()) -> pd.DataFrame:
-    lines = [match[0] for match in islice(re.finditer(r"[^\r\n]*(?:\r\n|\r|\n|$)", text), HEAD_LINES)]
+    lines = _head((match[0] for match in re.finditer(r"[^\r\n]*(?:\r\n|\r|\n|$)", text)), source)
     dialect = sniff(lines, source)
     return _parse(source, text[sum(map(len, lines[: dialect.skipped])) :].encode(), dialect, lines, text_columns)
 
 
+def _head(lines: Iterator[str], source: object) -> list[str]:
+    """Of very long lines, a few are enough."""
+    head, size = [], 0
+    for line in islice(lines, HEAD_LINES):
+        check_limit(f"bytes in a line of {source}", len(line), MAX_LINE_BYTES, "write a row per instant")
+        head.append(line)
+        if (size := size + len(line)) > 4 * _HEAD_BYTES and len(head) >= 24:
+            break
+    return head
+
+
 def sniff(lines: list[str], source: object) -> Dialect:
     """From the first lines, with their endings."""
-    check_limit(f"bytes in a line of {source}", max(map(len, lines)), MAX_LINE_BYTES, "write a row per instant")
     filled = [line.strip("\r\n") for line in lines if line.strip() and not line.startswith("#")]
     if not filled:
         raise InputError(f"{source} is empty")
     delimiter = _delimiter(filled)
+    columns = 1 + (_unpadded(filled[-1]) if delimiter == " " else filled[-1]).count(delimiter)
+    check_limit(f"columns in {source}", columns, MAX_CHANNELS, "a table has a row per instant: transpose it?")
     reader = csv.reader(map(_unpadded, lines) if delimiter == " " else lines, delimiter=delimiter)
     try:
         rows, row_ends = zip(*(([cell.strip() for cell in row], reader.line_num) for row in reader), strict=True)

@@ -11,6 +11,7 @@ from patchloom.data.readers.files import holds_traces, naming, open_traces, read
 from patchloom.data.readers.options import ReadOptions
 from patchloom.data.readers.paths import is_path
 from patchloom.data.recording import Recording
+from patchloom.errors import available_memory
 from patchloom.feedback import note
 
 LARGE_BYTES = 2**28  # a larger file is inspected and predicted in pieces
@@ -69,6 +70,4 @@ def training_pieces(
 
 def training_bytes() -> int:
     """Training holds about three copies of the samples, in half of the available memory."""
-    import psutil
-
-    return max(LARGE_BYTES, psutil.virtual_memory().available // 8)
+    return max(LARGE_BYTES, available_memory() // 8)

@@ -58,7 +58,7 @@ class Traces:
             [name for own in traces if every or not own.aside for name in own.names] for every in (True, False)
         )
         chosen = options.choose(names, usual, source)
-        if options.channels is None and (aside := [name for name in names if name not in set(usual)]):
+        if options.channels is None and (aside := [name for name in names if name not in chosen and name not in usual]):
             note(f"{source}: the short arrays {listed(aside, 3)} are left out; channels names any")
         traces = [trace for trace in traces if trace.length and set(trace.names) & set(chosen)]
         if not traces:

@@ -1,0 +1,34 @@
+"""Draws the pictures in docs/pictures with patchloom itself, from simulated data."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import patchloom
+from patchloom.tasks.plots import draw_details
+
+OUT = Path(__file__).resolve().parent / "pictures"
+
+
+def command(line: str, folder: str) -> None:
+    subprocess.run([sys.executable, "-m", "patchloom", *line.split()], cwd=folder, check=True)
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    command("demo --out .", scratch)
+    command("inspect pump20_inner_race.parquet --rate 25600 --rpm 1500 --plot inspect.png", scratch)
+    (OUT / "inspect.png").write_bytes(Path(scratch, "inspect.png").read_bytes())
+    patchloom.load(Path(scratch, "model")).explain(Path(scratch, "pump20_inner_race.parquet")).save(
+        OUT / "explanation.png"
+    )
+
+random, hours = np.random.default_rng(0), pd.date_range("2024-01-01", periods=4000, freq="h")
+working = (hours.day_of_week < 5) * np.cos((hours.hour - 13) * np.pi / 24) ** 4
+load = 40 + 25 * working + np.convolve(random.normal(0, 0.8, 4049), 0.9 ** np.arange(50), "valid")
+table = pd.DataFrame({"simulated load (kW)": load}, hours)
+_, figure = draw_details(patchloom.Forecaster("2d").fit(table[:3400]).backtest(table).details)
+figure.savefig(OUT / "forecast.png", dpi=110)

@@ -1,0 +1,83 @@
+"""The workers that torchrun starts for one fit. All run the same program, and meet in the training loop."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import distributed
+
+from patchloom.errors import InputError
+from patchloom.feedback import logger
+from patchloom.store.progress import Progress
+
+_current: ContextVar["Team | None"] = ContextVar("team", default=None)
+
+
+@dataclass
+class Team:
+    rank: int
+    size: int
+    progress: Progress | None = None  # of the first worker, which alone writes
+    stages: int = 0  # the training loops begun so far
+
+    def first_workers(self, content: bytes) -> bytes:
+        """What the first worker passes, on every worker."""
+        distributed.broadcast(length := torch.tensor(len(content)), 0)
+        own = np.frombuffer(content, np.uint8) if self.rank == 0 else np.empty(int(length), np.uint8)
+        distributed.broadcast(buffer := torch.tensor(own), 0)
+        return buffer.numpy().tobytes()
+
+    def largest(self, value: float) -> float:
+        distributed.all_reduce(buffer := torch.tensor(value, dtype=torch.float64), distributed.ReduceOp.MAX)
+        return float(buffer)
+
+    def add_up(self, values: np.ndarray) -> None:
+        """In place."""
+        distributed.all_reduce(torch.from_numpy(values))
+
+    def check_same(self, job: str) -> None:
+        if self.largest(self.first_workers(job.encode()) != job.encode()):
+            raise InputError("the workers read different data or options; give each the same files at the same paths")
+
+
+def current_team() -> Team | None:
+    return _current.get()
+
+
+def own_share(count: int) -> Any:
+    """Which of so many cases this worker trains on."""
+    team = current_team()
+    return slice(None) if team is None or count < team.size else slice(team.rank, None, team.size)
+
+
+@contextmanager
+def teamwork() -> Iterator[Team]:
+    """Join the workers that torchrun's variables name."""
+    if gpus := torch.cuda.device_count():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    level = logger.level
+    try:
+        store, rank, size = next(distributed.rendezvous("env://"))
+        # torchrun's store outlives a restart, and would hand out the addresses of the workers that are gone.
+        store = distributed.PrefixStore(f"patchloom/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+        distributed.init_process_group(
+            "cpu:gloo,cuda:nccl" if gpus else "gloo", store=store, rank=rank, world_size=size
+        )
+        logger.setLevel(logging.ERROR if rank else level)
+        _current.set(team := Team(rank, size))
+        yield team
+    except RuntimeError as error:
+        if not isinstance(error, distributed.DistError) and "gloo" not in str(error).lower():
+            raise
+        raise ConnectionError("another worker is gone; the same command goes on from the last checkpoint") from error
+    finally:
+        _current.set(None)
+        logger.setLevel(level)
+        if distributed.is_initialized():
+            distributed.destroy_process_group()

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Installs patchloom outside the checkout, from a wheel and from a git URL, and runs the main job there.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+export PATCHLOOM_CACHE=$scratch/cache
+unset PYTHONPATH
+
+"${PYTHON:-python3}" -m venv env
+pip() { env/bin/python -m pip --quiet --disable-pip-version-check "$@"; }
+photos() { env/bin/patchloom predict "$root/tests/models/1-image" "$root/docs/pictures" --precision float32 | cut -d, -f1-3; }
+
+pip wheel --no-deps --wheel-dir wheels "$root"
+pip install --no-compile --constraint "$root/constraints.txt" wheels/*.whl
+env/bin/patchloom demo --out demo | tail -n 1 | grep ALARM
+photos > openvino.csv
+
+pip uninstall --yes patchloom openvino
+pip install --no-deps "git+file://$root"
+env/bin/patchloom predict demo/model demo/pump20_outer_race.parquet --per case | grep ",outer_race,"
+photos | diff - openvino.csv
+echo "A wheel and a git URL both install and run, with and without OpenVINO."

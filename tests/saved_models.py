@@ -1,0 +1,104 @@
+"""Tiny models of every kind, trained on simulated data, that every later version must open.
+
+    python tests/saved_models.py
+
+writes those that tests/models lacks in the present format, each with its input and its answers. Never change old ones.
+"""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from helpers import marked, running, seasons, waves
+
+import patchloom
+from patchloom import AnomalyDetector, Classifier, Forecaster, Recording, Regressor
+from patchloom.store.folder import FORMAT
+from patchloom.tasks.images import ImageModel
+from patchloom.tasks.optimizing import in_int8
+
+FOLDER = Path(__file__).parent / "models"
+
+
+def cases(given):
+    """From what is stored to what a model takes."""
+    if "table" in given:
+        table = pd.DataFrame(given["table"])
+        return table.assign(date=pd.to_datetime(table["date"]))
+    if "events" in given:
+        return [Recording.from_events(np.array(times), np.array(values)) for times, values in given["events"]]
+    if "rates" in given:
+        return [Recording.from_arrays({"fast": (x, 32), "slow": (y[::8], 4)}) for x, y in np.array(given["rates"])]
+    return np.array(given["photos"], np.uint8) if "photos" in given else np.array(given["array"])
+
+
+def answers(model, given):
+    x = cases(given)
+    if model.kind == "forecaster":
+        result = model.predict_quantiles(x)
+        return result.select_dtypes("number").to_numpy() if "table" in given else result
+    method = {"detector": "anomaly_score", "regressor": "predict", "pretrained": "embed"}.get(model.kind)
+    return getattr(model, method or "predict_proba")(x)
+
+
+def photo_model(optimized):
+    from transformers import ViTConfig, ViTImageProcessorPil, ViTModel
+
+    with tempfile.TemporaryDirectory() as scratch:
+        sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+        ViTModel(ViTConfig(image_size=16, patch_size=4, initializer_range=0.2, **sizes)).save_pretrained(scratch)
+        ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(scratch)
+        model = patchloom.ImageClassifier(scratch, finetune=1, steps=5).fit(*marked(20)).model_
+        if optimized:
+            checkpoint = in_int8(model, list(marked(20)[0][:, :16, :16]))
+            model = ImageModel(replace(checkpoint.merging((0.6,)), second_look=0.1))
+        yield model
+
+
+def recipes():
+    (X, y), tiny = waves(20, 32), {"size": "tiny", "steps": 20}
+    array, one = {"array": X[:2].round(3).tolist()}, X[:, :1]
+    events = [[np.sort(np.abs(a)).round(3).tolist(), b.round(3)[:, None].tolist()] for a, b in X]
+    table = seasons(260).round({"load (kW)": 3, "flow": 3})
+    dated = table.assign(date=table["date"].astype(str), store=np.where(table.index < 130, "a", "b"))
+    ahead = dated.assign(flow=dated["flow"].where(table.index % 130 < 126))
+    series = {"array": table.iloc[:64, 1:].to_numpy().T.tolist()}
+    photos = {"photos": marked(2, 5)[0][:, ::5, ::5].tolist()}
+    yield "classifier", lambda: Classifier(**tiny).fit(one, y), {"array": one[:2].round(3).tolist()}
+    yield "classifier-causal", lambda: Classifier(causal=True, **tiny).fit(X, y), array
+    for name in "bins", "events":
+        fit = lambda name=name: Classifier(tokenizer=name, **tiny).fit(cases({"events": events}), y)  # noqa: E731
+        yield f"classifier-{name}", fit, {"events": events[:2]}
+    yield "regressor", lambda: Regressor(**tiny).fit(X, np.arange(20)), array
+    yield (
+        "regressor-rates",
+        lambda: Regressor(**tiny).fit(cases({"rates": X}), np.arange(20)),
+        {"rates": array["array"]},
+    )
+    yield "forecaster", lambda: Forecaster(4, context=32, steps=20).fit(table), series
+    normal = running(400, 1).to_numpy().T.round(3)[:, :160].tolist()
+    yield "detector", lambda: AnomalyDetector(rate=100, patch=8, steps=20).fit(running()), {"array": normal}
+    yield "image", lambda: photo_model(False), photos
+    yield "image-optimized", lambda: photo_model(True), photos
+    if FORMAT < 2:
+        return
+    yield "pretrained", lambda: patchloom.Pretrainer(**tiny).fit(X), array
+    values = patchloom.ValuesConfig(16)
+    yield "forecaster-values", lambda: Forecaster(4, context=32, tokenizer=values, steps=20).fit(table), series
+    yield "regressor-learned", lambda: Regressor(tokenizer="learned", **tiny).fit(X, np.arange(20)), array
+    yield "forecaster-past", lambda: Forecaster(4, targets="flow", context=32, steps=20).fit(table), series
+    known = Forecaster(4, known="load", calendar=True, series="store", context=32, steps=20)
+    given = {"table": ahead.replace({np.nan: None})[ahead.index % 130 > 90].to_dict("list")}
+    yield "forecaster-known", lambda: known.fit(cases({"table": dated})), given
+
+
+if __name__ == "__main__":
+    for name, fit, given in recipes():
+        if not list(FOLDER.glob(f"*-{name}")):
+            made = fit()
+            (made if hasattr(made, "save") else next(made)).save(folder := FOLDER / f"{FORMAT}-{name}")
+            expected = answers(patchloom.load(folder, precision="float32"), given)
+            (folder / "expected.json").write_text(json.dumps({"input": given, "answers": expected.tolist()}))
