@@ -3,6 +3,7 @@
 Public names are imported on first use, so `import patchloom` loads neither torch nor a runtime.
 """
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -92,7 +93,13 @@ def __getattr__(name: str) -> Any:
         return import_module("patchloom.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'patchloom' has no attribute {name!r}")
-    return getattr(import_module(f"patchloom.{_HOMES[name]}"), name)
+    collecting = gc.isenabled()
+    gc.disable()  # importing torch and scikit-learn makes no garbage, and looking for it takes a fifth of the time
+    try:
+        return getattr(import_module(f"patchloom.{_HOMES[name]}"), name)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,7 @@
 """The `patchloom` command. Each module parses, calls the library and prints; heavy imports wait until then."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -46,6 +48,8 @@ def _options(
 
 def main() -> None:
     """Exit status: 0 done, 1 done except for inputs that it names, 2 refused, 130 interrupted."""
+    gc.set_threshold(100_000)  # the default would go through the libraries' many objects again and again
+    atexit.register(gc.freeze)  # and once more on the way out
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the terminal's encoding

@@ -22,8 +22,8 @@ class Resampler:
 
         if not 1 / _MOST_DOWN <= wanted / rate <= _MOST_UP:
             raise InputError(
-                f"the data has {describe_rate(rate)}, too far from {describe_rate(wanted)} to resample; check its times "
-                "and their unit, or give rate"
+                f"the data has {describe_rate(rate)}, too far from {describe_rate(wanted)} to resample; check its "
+                "times and their unit, or give rate"
             )
         low, high = sorted((rate, wanted))
         few, many = Fraction(low / high).limit_denominator(max(1000, int(4 * high / low))).as_integer_ratio()

@@ -37,6 +37,7 @@ from patchloom.feedback import few_notes, note
 from patchloom.nn.weights import build_with
 from patchloom.patches import patch_grid
 from patchloom.runtime.live import LiveStream
+from patchloom.runtime.overlap import overlapped
 from patchloom.runtime.steps import Stepper, Steps
 from patchloom.runtime.workers import anywhere, in_parts, spread
 from patchloom.store.configs import TOKENIZERS, TokenizerChoice, tokenizer_config
@@ -46,7 +47,7 @@ from patchloom.store.tensors import read_arrays, reading
 from patchloom.tasks.fitted import Fitted, seed_of
 from patchloom.tasks.loading import as_model
 from patchloom.tasks.occlusion import SensorExplanation, explain_recording
-from patchloom.training.devices import few_threads, resolve_device, seeded
+from patchloom.training.devices import few_threads, idle_cores, resolve_device, seeded
 from patchloom.training.loop import Run
 
 # name: width, depth, heads
@@ -295,7 +296,7 @@ class SensorModel(Fitted, BaseEstimator):
         resolve_device(self.device)
         random = np.random.default_rng(seed_of(self.random_state))
         run = Run(None if limit is None else time.monotonic() + limit, self.progress, random)
-        with few_threads(), seeded(int(random.integers(2**31))):
+        with few_threads(idle_cores()), seeded(int(random.integers(2**31))):
             yield run, random
         self.stopped_ = run.stopped
         if run.stopped == "interrupted":
@@ -369,10 +370,17 @@ class SensorModel(Fitted, BaseEstimator):
     def _apply(self, function: Callable[[Tensor], Tensor], windows: Windows, network: nn.Module) -> np.ndarray:
         """A function of the network on every window, given as float64 in the user's units."""
         device = next(network.parameters()).device
-        with torch.inference_mode(), few_threads():
-            batches = self._batches(len(windows), windows.length, len(self.channels_))
-            inputs = (torch.from_numpy(np.ascontiguousarray(windows.take(batch), np.float64)) for batch in batches)
-            return np.concatenate([function(x.to(device)).cpu().numpy() for x in inputs])
+        batches = self._batches(len(windows), windows.length, len(self.channels_))
+
+        def answer(batch: slice) -> np.ndarray:
+            with torch.inference_mode():
+                x = torch.from_numpy(np.ascontiguousarray(windows.take(batch), np.float64))
+                return function(x.to(device)).cpu().numpy()
+
+        # A batch for each thread is faster than threads within each operation, and a busy core holds up no other.
+        with few_threads(1) as threads:
+            apart = threads > 1 and len(batches) > 1 and device.type == "cpu"
+            return np.concatenate(list(overlapped(answer, batches, threads) if apart else map(answer, batches)))
 
 
 def _call(shared: tuple[SensorModel, str], X: Any) -> Any:

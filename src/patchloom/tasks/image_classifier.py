@@ -171,7 +171,7 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
 
         from patchloom.nn.photo_model import PhotoModel
         from patchloom.nn.vit import ViT
-        from patchloom.training.devices import few_threads, resolve_device, seeded
+        from patchloom.training.devices import few_threads, idle_cores, resolve_device, seeded
         from patchloom.training.finetuning import automatic_plan, finetune
         from patchloom.training.loop import Run
 
@@ -185,7 +185,7 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
         half = (
             has_bf16() and not scratch if device.type == "cpu" else torch.cuda.get_device_capability(device) >= (8, 0)
         )
-        with few_threads(), seeded(int(random.integers(2**31))):
+        with few_threads(idle_cores()), seeded(int(random.integers(2**31))):
             model = PhotoModel(ViT(start.config), start.preprocessing) if scratch else PhotoModel.of(start)
             arguments = classes, held_out, self._blocks(), plan, batch, half and self.precision == "auto", run, random
             changed = finetune(model.to(device), pixels, *arguments)

@@ -1,9 +1,13 @@
 """Where torch runs."""
 
+import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+import numpy as np
+import psutil
 import torch
 
 from patchloom.errors import InputError
@@ -22,17 +26,48 @@ def resolve_device(name: str) -> torch.device:
 
 
 @contextmanager
-def few_threads() -> Iterator[None]:
-    """torch ignores a container's CPU quota, and small models only slow down past about eight threads."""
+def few_threads(most: int | None = None) -> Iterator[int]:
+    """Yields how many there were to use. torch ignores a container's quota, and small models slow down past eight."""
     before = torch.get_num_threads()
-    if before <= _most_threads():
-        yield
+    usable = min(before, _most_threads())
+    if (wanted := min(usable, most or usable)) == before:
+        yield usable
         return
-    torch.set_num_threads(_most_threads())
+    torch.set_num_threads(wanted)
     try:
-        yield
+        yield usable
     finally:
         torch.set_num_threads(before)
+
+
+def idle_cores() -> int | None:
+    """How many cores no other process is using; None if that is all of them.
+
+    torch's threads wait for each other at every operation, so one that shares its core slows a fit severalfold.
+    """
+    if torch.get_num_threads() == 1:
+        return None
+    # A quiet spell since the last look settles it. Else it is worth the wait for a second look.
+    for pause in 0, 0.06:
+        time.sleep(pause)
+        before, now = _readings[0], _reading()
+        _readings[0] = now
+        seconds, idle = np.subtract(now, before)
+        cores = int(idle / max(seconds, 0.05) + 0.4)
+        if seconds > 0.05 and cores >= _most_threads():
+            return None
+    return max(1, cores)
+
+
+def _reading() -> tuple[float, float]:
+    """The clock, and the seconds that this process's cores have spent idle or on it."""
+    times = psutil.cpu_times(percpu=True)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
+    idle = sum(own.idle + getattr(own, "iowait", 0) for core, own in enumerate(times) if core in allowed)
+    return time.monotonic(), idle + time.process_time()
+
+
+_readings = [_reading()]
 
 
 @cache

@@ -14,7 +14,6 @@ import charset_normalizer
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from clevercsv import Sniffer
 from pyarrow import csv as arrow_csv
 
 from patchloom.data.readers.layout import NOT_AVAILABLE, Layout, kind_of, layout_of
@@ -166,6 +165,8 @@ def _delimiter(lines: list[str]) -> str:
     if len(candidates) > 1:
         if candidates[1:] == [","] and all(candidates[0] in line for line in [lines[0], *sample]):
             return candidates[0]  # the commas are decimal
+        from clevercsv import Sniffer  # slow to import, and seldom needed
+
         dialect = Sniffer().sniff("\n".join(sample), delimiters=candidates)
         return (dialect and dialect.delimiter) or candidates[0]
     if candidates:
