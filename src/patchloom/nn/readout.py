@@ -59,6 +59,12 @@ class KernelReadout(nn.Module):
             levels.copy_(response[case, torch.arange(count).unsqueeze(1), moment] + 1e-4)
 
     def features(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_exporting() or x.is_cuda:
+            return self._shares(x)
+        # A few cases at a time, so that each response stays in the processor's cache while it meets every level.
+        return torch.cat([self._shares(some) for some in x.split(2**13 // min(x.shape[-1], _MOST_PLACES))])
+
+    def _shares(self, x: Tensor) -> Tensor:
         # In floats, which torch sums several times faster than flags.
         shares = [
             torch.stack([(response - level).sign_().mean(-1) for level in levels.T.unsqueeze(-1)], -1)

@@ -361,5 +361,7 @@ def _scaling(schema: Schema, units: list[float], network: NextPatchTransformer) 
 
 
 def _traits(network: NextPatchTransformer, x: Tensor, memory: Memory) -> Traits:
-    with torch.inference_mode(), few_threads():
+    config = network.encoder.config
+    small = config.width <= 64 and (config.band or 0) <= 256  # then more threads gain nothing, and stall on a busy core
+    with torch.inference_mode(), few_threads(1 if small else None):
         return traits_of(network(x, memory.cache), network.shape.patch, memory)
