@@ -23,8 +23,9 @@ installs:
 # An environment of its own, with each dependency at the least version that pyproject.toml allows.
 oldest:
 	$(PYTHON) -m venv .oldest
-	grep -oE '"[a-z-]+>=[0-9.]+' pyproject.toml | sed -e 's/"//' -e 's/>=/==/' -e '/^hatchling/d' -e '/^transformers/d' > .oldest/pins.txt
-	.oldest/bin/python -m pip install --quiet --constraint .oldest/pins.txt --editable '.[dev]'
+	.oldest/bin/python -m pip install --quiet uv
+	.oldest/bin/uv pip compile --quiet --resolution lowest-direct --extra dask --extra mqtt --extra onnx --extra wfdb pyproject.toml > .oldest/pins.txt
+	.oldest/bin/uv pip install --quiet --python .oldest --constraints .oldest/pins.txt --editable '.[dev]'
 	OMP_NUM_THREADS=1 .oldest/bin/pytest --numprocesses 2 --dist loadfile
 
 benchmarks: .venv/installed-dev

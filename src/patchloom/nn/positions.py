@@ -60,7 +60,8 @@ def rotary_turns(time: Tensor, head_width: int, dtype: torch.dtype) -> tuple[Ten
 
 def rotate(heads: Tensor, turns: tuple[Tensor, Tensor]) -> Tensor:
     cos, sin = turns
-    return (heads * cos).addcmul(heads.roll(heads.shape[-1] // 2, -1), sin)
+    last = heads.ndim - 1  # some versions export a roll along -1 wrongly
+    return (heads * cos).addcmul(heads.roll(heads.shape[-1] // 2, last), sin)
 
 
 def resize_grid(positions: Tensor, stored: tuple[int, int], wanted: tuple[int, int], antialias: bool) -> Tensor:

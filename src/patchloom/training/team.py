@@ -66,9 +66,10 @@ def teamwork() -> Iterator[Team]:
         store, rank, size = next(distributed.rendezvous("env://"))
         # torchrun's store outlives a restart, and would hand out the addresses of the workers that are gone.
         store = distributed.PrefixStore(f"patchloom/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-        distributed.init_process_group(
-            "cpu:gloo,cuda:nccl" if gpus else "gloo", store=store, rank=rank, world_size=size
-        )
+        with _output_to_errors():
+            distributed.init_process_group(
+                "cpu:gloo,cuda:nccl" if gpus else "gloo", store=store, rank=rank, world_size=size
+            )
         logger.setLevel(logging.ERROR if rank else level)
         _current.set(team := Team(rank, size))
         yield team
@@ -81,3 +82,15 @@ def teamwork() -> Iterator[Team]:
         logger.setLevel(level)
         if distributed.is_initialized():
             distributed.destroy_process_group()
+
+
+@contextmanager
+def _output_to_errors() -> Iterator[None]:
+    """In some versions gloo reports its connections on standard output, where only results may go."""
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
