@@ -1,5 +1,6 @@
 """Where a token is: in time, among the sensors, or on an image's grid."""
 
+import math
 from functools import cache
 
 import torch
@@ -55,6 +56,8 @@ def rotary_turns(time: Tensor, head_width: int, dtype: torch.dtype) -> tuple[Ten
     Angles are float64, since float32 loses them within an hour of a fast stream.
     """
     angles = time[..., None, :, None] * _frequencies(head_width, time.device)
+    if torch.compiler.is_exporting():  # most ONNX runtimes have no cosine in float64
+        angles = (angles - (angles / math.tau).round() * math.tau).to(dtype)
     return angles.cos().to(dtype), angles.sin().to(dtype)
 
 

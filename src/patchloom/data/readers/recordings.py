@@ -93,7 +93,8 @@ def split_by(table: pd.DataFrame, column: str, source: str) -> Iterator[tuple[An
     """For each value of a column: that value, its rows, and a name for them."""
     if (blank := table[column].isna() & table.notna().any(axis=1)).any():
         raise InputError(f"{source}: row {blank.idxmax() + 1:,} has no {column}")
-    for name, rows in table.groupby(column, sort=False):
+    keys = table[column]  # an accent may be spelled as a character of its own, which must not make another group
+    for name, rows in table.groupby(keys.str.normalize("NFC") if keys.dtype == "str" else keys, sort=False):
         rows.attrs = table.attrs
         yield name, rows, f"{source} ({column} {name})"
 
