@@ -14,7 +14,7 @@ from benchmarks.harness import QUIET, markdown, measure, timed
 from examples.hapt_manifest import write_manifest
 
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-STEPS = 2400
+STEPS, LONGER = 2400, 10
 
 
 def fit(manifest: Path, workers: int, *settings: Any) -> tuple[float, float]:
@@ -47,15 +47,15 @@ def sweep(manifest: str, workers: int) -> dict[str, Any]:
 
 
 def report(data: Path, scratch: Path) -> str:
-    def estimates(one: float, two: float, most: float) -> list[str]:
-        """What two workers did not save is taken as fixed, and the rest as divided by up to `most`."""
+    def estimates(one: float, two: float) -> list[str]:
+        """Of a job `LONGER` times as long. What two workers did not save is taken as fixed."""
         divided = min(one, max(0.0, 2 * (one - two)))
-        return [f"{one - divided + divided / min(workers, most):.0f} s" for workers in (8, 64)]
+        return [f"{one - divided + LONGER * divided / workers:,.0f} s" for workers in (1, 8, 64)]
 
     write_manifest(data / "hapt", manifest := scratch / "hapt.csv")
     (one, alone), (two, together) = (fit(manifest, count, "--size", "medium", "--steps", STEPS) for count in (1, 2))
     cells = f"{one:.0f} s, accuracy {alone:.3f}", f"{two:.0f} s, accuracy {together:.3f}", f"{one / two:.2f}×"
-    rows = [[f"`fit classify --size medium --steps {STEPS}`", *cells, *estimates(one, two, STEPS / 300)]]
+    rows = [[f"`fit classify --size medium --steps {STEPS}`", *cells, *estimates(one, two)]]
     one, two = (measure(sweep, manifest, count)["seconds"] for count in (1, 2))
     rows.append(
         [
@@ -63,7 +63,7 @@ def report(data: Path, scratch: Path) -> str:
             f"{one:.0f} s",
             f"{two:.0f} s",
             f"{one / two:.2f}×",
-            *estimates(one, two, 8),
+            *estimates(one, two),
         ]
     )
-    return markdown(["", "one worker", "two", "gain", "estimate for 8", "estimate for 64"], rows)
+    return markdown(["", "one worker", "two", "gain", f"estimate for {LONGER}× the work: 1", "8", "64 workers"], rows)

@@ -1,5 +1,6 @@
 """`predict` and `embed` on recordings: a few files at a time, here or on workers."""
 
+import glob
 import hashlib
 import io
 from collections.abc import Iterator
@@ -129,7 +130,7 @@ def _alike(
 def _tables(
     job: Job, parts: list[list[Path]], executor: Executor | None, progress: Progress | None
 ) -> Iterator[pd.DataFrame]:
-    names = [_digest([job.per, *map(stamp, part)]) for part in parts]
+    names = [_digest([job.per, *map(_stamps, part)]) for part in parts]
     done = {name for name in names if progress is not None and progress.path(name).is_file()}
     left = (list(map(anywhere, part)) for part, name in zip(parts, names, strict=True) if name not in done)
     remote = spread(_whole, replace(job, out=anywhere(job.out), future=anywhere(job.future)), left, executor)
@@ -144,10 +145,28 @@ def _tables(
         if executor is not None and "path" in table:
             paths = table["path"].unique()
             table["path"] = table["path"].replace({path: as_given(path, part[0]) for path in paths})
-        if progress is not None and table.columns.is_unique:
+        if progress is not None and table.columns.is_unique and _are_own(table, part):
             table.to_parquet(content := io.BytesIO())
             progress.put(name, content.getvalue())
         yield table
+
+
+def _stamps(path: Path) -> list[str]:
+    """A wristband's folder and a WFDB header stand for the files with them."""
+    others = (
+        path.glob("*")
+        if path.is_dir()
+        else path.parent.glob(f"{glob.escape(path.stem)}.*")
+        if path.suffix == ".hea"
+        else ()
+    )
+    return [stamp(file) for file in (path, *sorted(others))]
+
+
+def _are_own(table: pd.DataFrame, files: list[Path]) -> bool:
+    """A manifest's rows come from other files, whose changes would go unseen."""
+    names = tuple(map(str, files))
+    return all(path.startswith(names) for path in table["path"].unique())
 
 
 def _whole(job: Job, files: list[Path]) -> pd.DataFrame:

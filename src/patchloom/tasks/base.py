@@ -158,6 +158,8 @@ class SensorModel(Fitted, BaseEstimator):
         }
         asked["mix_channels"] = bool(self.mix_channels), own.get("mix_channels", self.mix_channels)
         asked["causal"] = bool(getattr(self, "causal", self.schema_.causal)), self.schema_.causal
+        if "band" in own:
+            asked["history"] = self._length("history", source.history_, self.rate_), source.history_
         if self.size != "auto":
             asked["size"] = self.size, next(name for name, sizes in SIZES.items() if sizes[0] == own["width"])
         if self.tokenizer != "auto" and "tokenizer" in own:
