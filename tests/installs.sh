@@ -18,7 +18,11 @@ env/bin/patchloom demo --out demo | tail -n 1 | grep ALARM
 photos > openvino.csv
 
 pip uninstall --yes patchloom openvino
-pip install --no-deps "git+file://$root"
+git init --quiet clone  # of the working tree, which need not be committed
+cp -r "$root"/{pyproject.toml,README.md,LICENSE,.gitignore,src} clone
+git -C clone add --all
+git -C clone -c user.name=test -c user.email=test@example.com commit --quiet --message test
+pip install --no-deps "git+file://$scratch/clone"
 env/bin/patchloom predict demo/model demo/pump20_outer_race.parquet --per case | grep ",outer_race,"
 photos | diff - openvino.csv
 echo "A wheel and a git URL both install and run, with and without OpenVINO."
