@@ -1,6 +1,5 @@
 """`predict` and `embed` on recordings: a few files at a time, here or on workers."""
 
-import glob
 import hashlib
 import io
 from collections.abc import Iterator
@@ -17,11 +16,11 @@ from patchloom.cli.output import check_output, write_tables
 from patchloom.cli.terminal import tell
 from patchloom.data.dataset import Dataset
 from patchloom.data.readers.options import ReadOptions
-from patchloom.data.readers.pieces import LARGE_BYTES, is_large, stored_bytes
+from patchloom.data.readers.pieces import LARGE_BYTES, is_large, record_files, stored_bytes
 from patchloom.data.readers.recordings import as_recordings, last_piece, read_joined
 from patchloom.errors import InputError
 from patchloom.feedback import note
-from patchloom.runtime.workers import anywhere, as_given, spread
+from patchloom.runtime.workers import anywhere, as_given, part_size, spread
 from patchloom.store.journal import stamp
 from patchloom.store.progress import Progress
 from patchloom.tasks.base import joined_rows
@@ -101,7 +100,7 @@ def answer(job: Job, files: list[Path], executor: Executor | None, resume: bool)
 
 def _parts(files: list[Path], for_workers: bool) -> Iterator[list[Path]]:
     """Runs of files that fit in memory together. A large file is alone."""
-    most, part, total = max(1, min(_PART_FILES, len(files) // 16)) if for_workers else _PART_FILES, list[Path](), 0
+    most, part, total = part_size(len(files), _PART_FILES) if for_workers else _PART_FILES, list[Path](), 0
     for file in files:
         size = stored_bytes(file) if file.is_file() else 0
         if part and (total + size > _PART_BYTES or len(part) == most):
@@ -130,7 +129,7 @@ def _alike(
 def _tables(
     job: Job, parts: list[list[Path]], executor: Executor | None, progress: Progress | None
 ) -> Iterator[pd.DataFrame]:
-    names = [_digest([job.per, *map(_stamps, part)]) for part in parts]
+    names = ["" if progress is None else _digest([job.per, *map(_stamps, part)]) for part in parts]
     done = {name for name in names if progress is not None and progress.path(name).is_file()}
     left = (list(map(anywhere, part)) for part, name in zip(parts, names, strict=True) if name not in done)
     remote = spread(_whole, replace(job, out=anywhere(job.out), future=anywhere(job.future)), left, executor)
@@ -153,13 +152,7 @@ def _tables(
 
 def _stamps(path: Path) -> list[str]:
     """A wristband's folder and a WFDB header stand for the files with them."""
-    others = (
-        path.glob("*")
-        if path.is_dir()
-        else path.parent.glob(f"{glob.escape(path.stem)}.*")
-        if path.suffix == ".hea"
-        else ()
-    )
+    others = path.glob("*") if path.is_dir() else record_files(path) if path.suffix == ".hea" else ()
     return [stamp(file) for file in (path, *sorted(others))]
 
 

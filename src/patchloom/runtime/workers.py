@@ -77,9 +77,13 @@ def _is_loss(error: Exception) -> bool:
     return isinstance(error, BrokenExecutor | CancelledError) or type(error).__name__ in _DASK_LOSSES
 
 
+def part_size(count: int, most: int) -> int:
+    """Up to `most` items in a part, and fewer where that would leave workers idle."""
+    return max(1, min(most, count // 16))
+
+
 def in_parts(items: Sequence[Any], most: int) -> list[Any]:
-    """Up to `most` in each, and fewer where that would leave workers idle."""
-    size = max(1, min(most, len(items) // 16))
+    size = part_size(len(items), most)
     return [items[first : first + size] for first in range(0, len(items), size)]
 
 

@@ -174,7 +174,8 @@ def known_future(
     With `continues`, `future` is the signal's own recording with its last rows.
     """
     wanted, places = (schema, known) if continues else (schema.part(known), list(range(len(known))))
-    names, (scale, offset) = [wanted.match(future)[place] for place in places], wanted.conversions(future)
+    found, (scale, offset) = wanted.match(future), wanted.conversions(future)
+    names = [found[place] for place in places]
     if future.clock.name is None or signal.recording.clock.name is None:
         rows = continues * len(signal.recording) + np.arange(len(coming))
         table = pd.DataFrame({name: pd.Series(future[name]) for name in names}).reindex(rows)

@@ -12,6 +12,7 @@ from patchloom.data.lengths import Length
 from patchloom.data.readers.datasets import as_dataset
 from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError
+from patchloom.nn.tokenizers.features import patch_features
 from patchloom.nn.window_model import WindowTransformer
 from patchloom.store.configs import AdaptiveConfig, TokenizerChoice, tokenizer_config
 from patchloom.tasks.base import SensorModel
@@ -19,7 +20,7 @@ from patchloom.tasks.scores import Evaluation
 from patchloom.tasks.windowed import WindowModel
 from patchloom.training.augment import SENSOR_VARIATION
 from patchloom.training.loop import Run, train
-from patchloom.training.masking import masked_patches, patch_features
+from patchloom.training.masking import masked_patches
 from patchloom.training.team import own_share
 
 

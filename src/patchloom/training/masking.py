@@ -12,10 +12,6 @@ from patchloom.nn.window_model import WindowTransformer
 _HIDDEN = 0.7  # of the patches
 
 
-def patch_features(patch: int) -> int:
-    return patch + 2 + patch // 2
-
-
 def masked_patches(
     network: WindowTransformer, x: Tensor, patch: int, random: np.random.Generator
 ) -> tuple[Tensor, Tensor, Tensor]:

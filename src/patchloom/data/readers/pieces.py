@@ -18,11 +18,16 @@ LARGE_BYTES = 2**28  # a larger file is inspected and predicted in pieces
 PIECE_BYTES = 2**24
 
 
+def record_files(header: Path) -> Iterator[Path]:
+    """All the files of a WFDB record."""
+    return header.parent.glob(f"{glob.escape(header.stem)}.*")
+
+
 def stored_bytes(path: Path) -> int:
     """About what a recording's samples take, packed files as if unpacked."""
     suffix = path.suffix.lower()
     if suffix == ".hea":
-        return 4 * sum(file.stat().st_size for file in path.parent.glob(f"{glob.escape(path.stem)}.*"))
+        return 4 * sum(file.stat().st_size for file in record_files(path))
     if suffix in (".parquet", ".pq"):
         from pyarrow import parquet
 

@@ -34,7 +34,7 @@ class FeatureTokenizer(nn.Module):
         self.fused = channels is not None
         self.norm = RevIN() if memory is None else RunningNorm(memory, floor=0.05)
         self.shape = fixed_patches(kind, patch, width, stride, 2 * (channels or 1))
-        self.summary = nn.Linear((channels or 1) * (patch + 2 + patch // 2), width, bias=False)
+        self.summary = nn.Linear((channels or 1) * patch_features(patch), width, bias=False)
         self.absence = nn.Parameter(torch.zeros(channels or 1, width))
 
     def _both(self, x: Tensor, cache: Cache | None) -> Patches:
@@ -64,6 +64,11 @@ class FeatureTokenizer(nn.Module):
         if mask is None:
             return Tokens(tokens, time, source)
         return Tokens(tokens + (1 - mask.to(tokens.dtype).mean(-1)) @ self.absence, time, source, mask.any(-1).any(-1))
+
+
+def patch_features(patch: int) -> int:
+    """How many numbers `describe_patches` gives for one."""
+    return patch + 2 + patch // 2
 
 
 def describe_patches(level: Tensor, standard: Tensor, mask: Tensor | None) -> Tensor:
