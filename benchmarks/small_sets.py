@@ -14,7 +14,7 @@ BEATS = dict.fromkeys("NLRej", "N") | dict.fromkeys("AaJS", "S") | dict.fromkeys
 
 
 def archives(folder: Path) -> list[Split]:
-    from patchloom.data.readers.archives import read_archive
+    from patchloom.reading.formats.archives import read_archive
 
     parts = [
         [read_archive(own / f"{own.name}_{part}.ts") for part in ("TRAIN", "TEST")] for own in sorted(folder.glob("*/"))

@@ -142,3 +142,30 @@ def small_disk(tmp_path):
     """The start of a command that sees a disk of 2 MB at tmp_path/disk."""
     (tmp_path / "disk").mkdir()
     return _namespace("--mount", f"mount -t tmpfs -o size=2m tmpfs {shlex.quote(str(tmp_path / 'disk'))}")
+
+
+@pytest.fixture
+def file(tmp_path):
+    """Writes text, bytes or a table, and returns its path."""
+
+    def write(content, name="data.csv", encoding="utf-8"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        content = content.to_csv(index=False) if isinstance(content, pd.DataFrame) else content
+        path.write_bytes(content.encode(encoding) if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def piped(cli, monkeypatch, tmp_path, detector_folder):
+    """Runs `stream` on these bytes."""
+
+    def run(content, *arguments):
+        (tmp_path / "input").write_bytes(content)
+        with (tmp_path / "input").open() as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            return cli("stream", detector_folder, *arguments)
+
+    return run

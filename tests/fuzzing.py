@@ -12,6 +12,7 @@ import tempfile
 import warnings
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 MODELS = Path(__file__).parent / "models"
@@ -64,10 +65,10 @@ def detector():
 
 
 def stream(content):
-    from patchloom.data.readers.lines import LineReader
+    from patchloom.streaming.lines import LineReader
 
     reader, live, cut = LineReader(lambda count: None), detector().stream(), 2 * len(content) // 3
-    for rows in reader.read(content[:cut]), reader.read(content[cut:], last=True):
+    for rows in chain(reader.read(content[:cut]), reader.read(content[cut:], last=True)):
         live.push(rows)
     live.flush()
 

@@ -107,7 +107,7 @@ def test_a_long_table_keeps_each_variables_clock():
         np.testing.assert_array_equal(recording["heat"], [1, 2, np.nan, 4, 5, 6])
         np.testing.assert_array_equal(recording["flow"], WAVE)
     with pytest.raises(InputError, match="give group"):
-        read(pd.concat([fast, fast]))
+        read(pd.concat([fast, fast.assign(value=-WAVE)]).sort_values("time"))
     assert (
         len(patchloom.read_dataset(pd.concat([fast.assign(group=1, label="a"), fast.assign(group=2, label="b")]))) == 2
     )

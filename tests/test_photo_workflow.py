@@ -15,7 +15,7 @@ from sklearn.model_selection import cross_val_score
 
 import patchloom
 from patchloom import ImageClassifier, InputError, nn
-from patchloom.data.photos import as_photos
+from patchloom.reading.labelled.photos import as_photos
 from patchloom.tasks.images import ImageModel
 
 DINO, VIT = "facebook/dinov2-small", "google/vit-base-patch16-224"

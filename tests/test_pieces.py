@@ -10,7 +10,8 @@ import soundfile
 from helpers import assert_same_rows, running, seasons, timed
 
 import patchloom
-from patchloom.data.readers import delimited, pieces
+from patchloom.reading import pieces
+from patchloom.reading.formats.text import delimited
 
 
 @pytest.fixture

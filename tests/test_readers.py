@@ -11,17 +11,6 @@ STAMPS = pd.date_range("2024-03-12 22:00", periods=30, freq="h")
 TABLE = pd.DataFrame({"date": STAMPS, "flow (m³/h)": np.arange(30) * 1.25 + 0.5, "T": np.cos(np.arange(30)).round(3)})
 
 
-@pytest.fixture
-def file(tmp_path):
-    def write(content, name="data.csv", encoding="utf-8"):
-        path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(content.encode(encoding) if isinstance(content, str) else content)
-        return path
-
-    return write
-
-
 def assert_is_table(recording):
     assert recording.channels == ["flow (m³/h)", "T"]
     np.testing.assert_allclose(recording.main.values, TABLE.iloc[:, 1:].T)
@@ -109,9 +98,9 @@ def test_choosing_and_renaming_channels():
 def test_unsorted_and_repeated_times_are_ordered_and_reported(caplog):
     assert_is_table(read(pd.concat([TABLE.iloc[::-1], TABLE.iloc[[3]]])))
     assert "sorted" in caplog.text
-    assert "1 rows repeat" in caplog.text
+    assert "1 row is left out: they repeat" in caplog.text
     with pytest.raises(InputError, match="30 of 60 rows repeat"):
-        read(pd.concat([TABLE, TABLE]))
+        read(pd.concat([TABLE, TABLE.assign(T=5.0)]))
 
 
 def test_a_daylight_saving_change_leaves_an_even_clock(file):
@@ -152,7 +141,6 @@ def test_infinities_are_missing_and_counted(caplog):
         ("a,b\n1,ERR\n2,3\n4,5\n7,7\n", "'ERR' in row 1"),
         ("a,b\n1,2\n3,4,5\n6,7\n8,9\n", "3,4,5"),
         ("a,b\n1,2,9\n3,4\n6,7\n8,9\n", "1,2,9"),
-        ("a,a\n1,2\n", "several columns named a"),
         ("name,city\nx,y\n", "no column of numbers"),
         ("date,x\n2024-01-01,1\nyesterday,2\n2024-01-03,3\n2024-01-04,3\n", "'yesterday' in row 2"),
         (bytes(range(256)), "not text"),

@@ -16,12 +16,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import unavailable
-from helpers import assert_same_rows, running, timed
+from helpers import assert_same_rows, running, timed, wait_for
 from hypothesis import given
 from hypothesis import strategies as st
 
 import patchloom
-from patchloom.data.readers.lines import LineReader
+from patchloom.streaming.lines import LineReader
 
 TABLE = timed(running(1600, 1))
 LINES = TABLE.to_csv(index=False).encode().splitlines(keepends=True)
@@ -37,17 +37,6 @@ def parsed(lines):
 
 def as_json(table, **options):
     return table.to_json(orient="records", date_format="iso", double_precision=15, **options).encode()
-
-
-@pytest.fixture
-def piped(cli, monkeypatch, tmp_path, detector_folder):
-    def run(content, *arguments):
-        (tmp_path / "input").write_bytes(content)
-        with (tmp_path / "input").open() as file:
-            monkeypatch.setattr(sys, "stdin", file)
-            return cli("stream", detector_folder, *arguments)
-
-    return run
 
 
 class Process:
@@ -148,9 +137,9 @@ def test_bad_lines_are_skipped_and_noted_sparingly(piped, detector):
 )
 def test_bytes_may_be_cut_anywhere(cuts, content):
     reader, bounds = LineReader(lambda count: None), [0, *sorted(cuts), None]
-    parts = [reader.read(content[low:high], last=high is None) for low, high in pairwise(bounds)]
-    whole = LineReader(lambda count: None).read(content, last=True)
-    assert_same_rows(pd.concat([part for part in parts if len(part)], ignore_index=True), whole)
+    parts = [own.cells for low, high in pairwise(bounds) for own in reader.read(content[low:high], last=high is None)]
+    (whole,) = LineReader(lambda count: None).read(content, last=True)
+    assert_same_rows(pd.concat(parts, ignore_index=True), whole.cells)
 
 
 def test_no_data_is_null(piped):
@@ -232,8 +221,67 @@ def test_the_broker_keeps_messages_between_runs_with_a_state(broker, start, dete
     )
 
 
+def test_a_state_that_is_in_use_is_refused(piped, start, tmp_path):
+    process = start("--state", tmp_path / "state", "--silence", "0.1s").follow()
+    process.rows(1)
+    status, _, errors = piped(b"".join(LINES), "--state", tmp_path / "state")
+    assert (status, "in use" in errors) == (2, True)
+    process.child.kill(), process.child.wait()
+    assert piped(b"".join(LINES), "--state", tmp_path / "state")[0] == 0
+
+
+@pytest.mark.parametrize("with_times", [True, False])
+def test_a_kill_loses_no_message_and_changes_no_row(broker, start, detector, tmp_path, with_times):
+    table = timed(running(4800, 1)).iloc[:, : 3 + with_times]
+    table.loc[700:, "flow"] += 3
+    arguments, lines = ("--mqtt", f"{broker.url}/pump", "--state", tmp_path / "state", "--silence", "1h"), {}
+    expected = detector.annotate(table)
+    for part, pause in (slice(800), 0), (slice(800, 2400), 1.5), (slice(2400, 2800), 0), (slice(2800, None), 0):
+        process = start(*arguments).follow()
+        process.wait_for("listening")
+        broker.publish("pump", messages(table[part]))
+        while len(lines) < len(table[: part.stop]) // 16:
+            row = json.loads(process.rows(1)[0])
+            assert lines.setdefault(row["start"], row) == pytest.approx(row, abs=1e-3)
+        time.sleep(pause)
+        process.child.kill(), process.child.wait()
+    columns = ["score", "alarm", "present"]
+    assert_same_rows(pd.DataFrame(lines.values())[columns], expected[columns])
+
+
+def test_a_message_that_was_saved_but_not_acknowledged_counts_once(broker):
+    from patchloom.streaming.mqtt import Subscription
+
+    def taken(subscription, count):
+        numbers = []
+        wait_for(lambda: numbers.extend(subscription.take(0.05).get("t", b"").split()) or len(numbers) >= count)
+        return list(map(int, numbers))
+
+    first = Subscription(f"{broker.url}/t", "client")
+    broker.publish("t", ["1", "2", "3"])
+    assert taken(first, 3) == [1, 2, 3]
+    session = first.session()
+    broker.publish("t", ["3"])
+    list(first.close())
+    second = Subscription(f"{broker.url}/t", "client", session)
+    broker.publish("t", ["5"])
+    assert taken(second, 2) == [3, 5]
+    list(second.close())
+
+
+def test_another_topic_with_the_same_state_gets_each_sample_once(broker, start, detector, tmp_path):
+    table, lines = TABLE.drop(columns="time"), []
+    for topic, part in ("plant/pump", table[:800]), ("plant/+", table[800:]):
+        process = start("--mqtt", f"{broker.url}/{topic}", "--state", tmp_path / "state", "--silence", "1h").follow()
+        process.wait_for("listening")
+        broker.publish("plant/pump", messages(part))
+        lines += process.rows(50)
+        process.child.send_signal(signal.SIGTERM), process.child.wait(60)
+    assert_same_rows(pd.DataFrame(map(json.loads, lines))[["score"]], detector.annotate(table)[["score"]])
+
+
 def test_the_queue_is_bounded_and_drops_are_reported(broker, caplog):
-    from patchloom.data.sources.mqtt import Subscription
+    from patchloom.streaming.mqtt import Subscription
 
     subscription = Subscription(f"{broker.url}/t", queue_bytes=2100)
     broker.publish("t", [f"{number:010}" for number in range(30)])

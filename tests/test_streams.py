@@ -50,7 +50,8 @@ def test_a_stream_gives_the_rows_of_the_batch_call(models, kind, sizes, form):
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_sample_at_a_time(models, kind):
     X = changing(900).to_numpy().T
-    rows = [live.push(instant) for live in [models[kind].stream()] for instant in X.T]
+    live = models[kind].stream()
+    rows = [*map(live.push, X.T), live.flush()]
     assert_same_rows(pd.concat(rows, ignore_index=True), models[kind].annotate(X))
 
 

@@ -124,7 +124,7 @@ def test_annotate_uses_the_recordings_timestamps_and_gives_no_label_in_a_gap(cla
     rows = classifier.annotate(recording)
     assert list(rows) == ["start", "end", "label", "probability", "warming_up"]
     assert rows.iloc[0].tolist()[:3] == [stamps[0], stamps[64], "slow"]
-    assert rows.iloc[-1].tolist()[:3:2] == [stamps[63] + pd.Timedelta("1h"), "fast"]
+    assert rows.iloc[-1].tolist()[:3:2] == [stamps[64] + pd.Timedelta("1h"), "fast"]
     assert (rows["end"] - rows["start"] == pd.Timedelta("1.28s")).all()
     assert rows["label"].isna().sum() == 1
 
@@ -206,12 +206,13 @@ def test_the_regressor_answers_in_the_labels_unit():
     assert patchloom.evaluate(model, X[80:], y[80:])["r2"] == pytest.approx(r2_score(y[80:], model.predict(X[80:])))
 
 
-def test_a_measured_label_column_becomes_the_mean_of_each_window():
+@pytest.mark.parametrize(("target", "summary"), [("end", lambda own: own[-1]), ("mean", np.mean)])
+def test_a_measured_label_column_gives_each_window_its_target(target, summary):
     load = 2 + np.sin(np.arange(3000) / 100)
     frame = pd.DataFrame({"x": load * np.sin(np.arange(3000)), "load": load})
-    model = Regressor(32, steps=120).fit(patchloom.read_dataset(frame, label="load"))
+    model = Regressor(32, target=target, steps=120).fit(patchloom.read_dataset(frame, label="load"))
     rows = model.annotate(frame)
-    expected = [load[start:end].mean() for start, end in zip(rows["start"], rows["end"], strict=True)]
+    expected = [summary(load[start:end]) for start, end in zip(rows["start"], rows["end"], strict=True)]
     assert model.channels_ == ["x"]
     assert r2_score(expected, rows["value"]) > 0.95
     assert patchloom.evaluate(model, frame)["r2"] == pytest.approx(r2_score(expected, rows["value"]))

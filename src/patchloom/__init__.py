@@ -11,11 +11,11 @@ from patchloom.errors import InputError
 
 if TYPE_CHECKING:
     from patchloom import nn
-    from patchloom.data.dataset import Dataset
-    from patchloom.data.readers.datasets import read_dataset
-    from patchloom.data.readers.recordings import read
     from patchloom.data.recording import Recording
     from patchloom.patches import kernel_to_projection, patch_embed, patchify, projection_to_kernel
+    from patchloom.reading.labelled.dataset import Dataset
+    from patchloom.reading.labelled.datasets import read_dataset
+    from patchloom.reading.recordings import read
     from patchloom.store.configs import AdaptiveConfig, ValuesConfig
     from patchloom.tasks.classifier import Classifier
     from patchloom.tasks.detector import AnomalyDetector
@@ -65,7 +65,7 @@ _HOMES = {
     "AdaptiveConfig": "store.configs",
     "AnomalyDetector": "tasks.detector",
     "Classifier": "tasks.classifier",
-    "Dataset": "data.dataset",
+    "Dataset": "reading.labelled.dataset",
     "Forecaster": "tasks.forecaster",
     "ImageClassifier": "tasks.image_classifier",
     "Pretrainer": "tasks.pretrainer",
@@ -81,8 +81,8 @@ _HOMES = {
     "patch_embed": "patches",
     "patchify": "patches",
     "projection_to_kernel": "patches",
-    "read": "data.readers.recordings",
-    "read_dataset": "data.readers.datasets",
+    "read": "reading.recordings",
+    "read_dataset": "reading.labelled.datasets",
     "similar": "tasks.similarity",
     "sweep": "tasks.sweeps",
 }

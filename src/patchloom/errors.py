@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import import_module
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,14 @@ def listed(items: Iterable[Any], most: int = 12) -> str:
     names = [str(item) for item in items]
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """A library that only an extra installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(f"{purpose} needs {module}: pip install 'patchloom[{extra}]'") from error
 
 
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:

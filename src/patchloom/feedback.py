@@ -13,10 +13,13 @@ logger = logging.getLogger("patchloom")
 _collected: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
 
-def note(message: str) -> None:
-    """Tell the user about something done to their data. Silence it through the `patchloom` logger."""
+def note(message: str, kind: str = "") -> None:
+    """Tell the user about something done to their data. Silence it through the `patchloom` logger.
+
+    `kind` tells apart, for `few_notes`, the notes that one line of code gives.
+    """
     if (collected := _collected.get()) is None:
-        logger.warning(message, stacklevel=2)
+        logger.warning(message, stacklevel=2, extra={"kind": kind})
     else:
         collected.append(message)
 
@@ -51,11 +54,11 @@ class Tally(Counter[str]):
 @contextmanager
 def few_notes(most: int = 4) -> Iterator[None]:
     """Around work on many files: show the first notes of each kind, and count the rest."""
-    kinds: Counter[tuple[str, int]] = Counter()
+    kinds: Counter[tuple[str, int, str]] = Counter()
 
     def is_new(record: logging.LogRecord) -> bool:
-        kinds[record.pathname, record.lineno] += 1
-        return kinds[record.pathname, record.lineno] <= most
+        kinds[kind := (record.pathname, record.lineno, getattr(record, "kind", ""))] += 1
+        return kinds[kind] <= most
 
     logger.addFilter(is_new)
     try:

@@ -59,6 +59,11 @@ def main() -> None:
     except (InputError, OSError, MemoryError) as error:
         tell(f"error: {error or 'out of memory'}")
         sys.exit(2)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which need not be imported to know it
+            raise
+        tell("error: the GPU is out of memory; free it, use a smaller --size or window, or give --device cpu")
+        sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
     finally:

@@ -1,6 +1,8 @@
 """`patchloom explain`."""
 
 import os
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +27,8 @@ def explain(
 ) -> None:
     """Draw, for each photo or recording, which parts decided its answer."""
     from patchloom.feedback import tracked
+    from patchloom.reading.options import ReadOptions
+    from patchloom.reading.recordings import as_recordings
     from patchloom.store.atomic import check_writable
 
     if out.is_file():
@@ -43,20 +47,39 @@ def explain(
     root = os.path.commonpath([os.path.abspath(file.parent) for file in files])
     names = ["path", *(["label", "probability"] if photos else ["answer", "channel"]), "picture", "error"]
 
-    def row(file: Path) -> tuple[Any, ...]:
-        picture = out / f"{os.path.relpath(file, root)}.explained.{'jpg' if photos else 'png'}"
+    def inputs(file: Path) -> list[tuple[str, Any]]:
+        """A file is read as `predict` reads it, so it may list or hold several recordings."""
+        if photos:
+            return [(str(file), file)]
+        reading = options.reading(command.params)
+        if loaded.kind == "forecaster":
+            return [(own.source, own) for own in as_recordings(file, ReadOptions(**loaded.reading() | reading))]
+        cases = loaded.cases(file, **reading)
+        parts = [cases.with_segments(rows) for _, rows in cases.segments.groupby("recording")]
+        return [(part.recordings[0].source, part) for part in parts]
+
+    def rows_of(file: Path) -> Iterator[tuple[Any, ...]]:
         try:
-            given = file if photos else patchloom.read(file, **loaded.reading() | options.reading(command.params))
+            found = inputs(file)
+        except InputError as error:
+            yield str(file), None, None, None, str(error)
+            return
+        for number, (source, given) in enumerate(found, 1):
+            stem = os.path.relpath(file, root) + (f".{number}" if found[1:] else "")
+            yield row(source, given, out / f"{stem}.explained.{'jpg' if photos else 'png'}")
+
+    def row(source: str, given: Any, picture: Path) -> tuple[Any, ...]:
+        try:
             why = loaded.explain(given, label)
         except InputError as error:
-            return str(file), None, None, None, str(error)
+            return source, None, None, None, str(error)
         why.save(picture)
         cells = (
             (why.label, why.probability and round(why.probability, 6))
             if photos
             else (why.answer, why.channels.index[0])
         )
-        return str(file), *cells, str(picture), None
+        return source, *cells, str(picture), None
 
-    rows = tracked(map(row, files), len(files), "Explaining", progress)
+    rows = chain.from_iterable(map(rows_of, tracked(files, len(files), "Explaining", progress)))
     write_with_errors(dict.fromkeys(names, "string"), rows, None, len(files))

@@ -46,6 +46,9 @@ def fit_windows(
     group: options.Group = None,
     window: Annotated[str, Option(help=f"What one answer sees. {_LENGTH}")] = "auto",
     hop: Hop = "auto",
+    target: Annotated[
+        str, Option(help="To regress a label that varies: its value at a window's end, or its mean there.")
+    ] = "end",
     classes: options.Classes = None,
     background: options.Background = None,
     test: Test = None,
@@ -86,7 +89,7 @@ def fit_windows(
     report: options.Report = None,
 ) -> None:
     check_out(out, report)
-    from patchloom.data.photos import as_photos, holds_photos
+    from patchloom.reading.labelled.photos import as_photos, holds_photos
 
     ways = {"test_groups": options.split_list(test_groups), "folds": folds}
     for_photos = {"backbone", "finetune", "image_size", "precision"}
@@ -116,6 +119,7 @@ def fit_windows(
         run(photo_fitter, photo_fitter.photos, photos, command.params)
         return
     _refuse(changed & for_photos, "photos, but these are recordings")
+    _refuse(changed & {"target"} if command.info_name == "classify" else set(), "fit regress")
     labelling = options.given(label=label, group=group, classes=options.list_or_mapping(classes), background=background)
 
     def read(paths: list[str]) -> "patchloom.Dataset":
@@ -126,7 +130,7 @@ def fit_windows(
     tell(f"{len(dataset):,} cases in {len(dataset.recordings):,} recordings")
     kind = patchloom.Classifier if command.info_name == "classify" else patchloom.Regressor
     fitter = fitter_for(kind, command.params, test=held_out, **ways)
-    run(fitter, fitter.windows, dataset, command.params)
+    run(fitter, fitter.windows, fitter.template.training_data(dataset), command.params)
 
 
 @app.command("pretrain", help="Learn from recordings with no labels, as a start for classify or regress --init.")
@@ -163,7 +167,7 @@ def fit_pretrainer(
     json: options.Json = False,
 ) -> None:
     check_out(out, None)
-    from patchloom.data.readers.datasets import read_faults
+    from patchloom.reading.labelled.datasets import read_faults
 
     dataset = read_faults(data, None, group, **options.reading(command.params))
     fitter = fitter_for(patchloom.Pretrainer, command.params, test_groups=options.split_list(test_groups))
@@ -252,7 +256,7 @@ def fit_detector(
     report: options.Report = None,
 ) -> None:
     check_out(out, report)
-    from patchloom.data.readers.datasets import read_faults
+    from patchloom.reading.labelled.datasets import read_faults
 
     reading = options.reading(command.params)
     dataset = read_faults(data, label, group, labelled=not test, **reading)

@@ -36,7 +36,9 @@ def run(fitter: "Fitter", fit: Callable[[Any], "Evaluation"], data: Any, argumen
     """Fit, save and report. Under torchrun the first worker alone writes."""
     out, report = Path(arguments["out"]), arguments.get("report")
     if recordings := data if isinstance(data, list) else getattr(data, "recordings", None):
-        tell(f"channels: {listed(recordings[0].channels, 40)}")
+        from patchloom.data.schema import commonest_channels
+
+        tell(f"channels: {listed(commonest_channels(recordings).channels, 40)}")
     if not under_torchrun():
         _finish(fitter, _interruptible(fitter, partial(fit, data), out), out, arguments["json"], report)
         return
@@ -46,7 +48,7 @@ def run(fitter: "Fitter", fit: Callable[[Any], "Evaluation"], data: Any, argumen
     from patchloom.store.progress import Progress
     from patchloom.training.team import teamwork
 
-    with teamwork() as team:
+    with teamwork(arguments["device"]) as team:
         team.check_same(job := joblib.hash([arguments, data, team.size, patchloom.__version__]))
         team.progress = None if team.rank else Progress(out, job, resume=True)
         fitter.template.progress = False if team.rank else fitter.template.progress

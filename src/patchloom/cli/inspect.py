@@ -20,6 +20,8 @@ def inspect(
     json: Annotated[bool, Option("--json", help="Print a line of JSON for each file.")] = False,
     plot: Annotated[Path | None, Option(help="Draw the signal with patch boundaries: .png, .svg or .pdf.")] = None,
     join: options.Join = False,
+    label: options.Label = None,
+    group: options.Group = None,
     channels: options.Channels = None,
     exclude: options.Exclude = None,
     missing: options.Missing = None,
@@ -31,9 +33,9 @@ def inspect(
     rpm: options.Rpm = None,
 ) -> None:
     """Show what recordings hold, and suggest a patch."""
-    from patchloom.data.readers.files import find_recordings
-    from patchloom.data.readers.options import ReadOptions
-    from patchloom.data.readers.recordings import read_joined
+    from patchloom.reading.files import find_recordings
+    from patchloom.reading.options import ReadOptions
+    from patchloom.reading.recordings import read_joined
 
     files, reading, unread = find_recordings(data), options.reading(command.params), []
     sources: list[object] = [read_joined(files, ReadOptions(**reading), data[0])] if join else [*files]
@@ -43,7 +45,7 @@ def inspect(
         check_picture(plot)
     for source in sources:
         try:
-            found = patchloom.inspect(source, rpm=rpm, **reading)
+            found = patchloom.inspect(source, rpm=rpm, label=label, group=group, **reading)
         except InputError as error:
             if len(sources) == 1:
                 raise

@@ -69,10 +69,10 @@ def reading(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def files_for(model: Any, paths: list[str]) -> list[Path]:
     """The photos or the recordings among files, folders and globs, as the model takes."""
-    from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files
+    from patchloom.data.paths import IMAGE_SUFFIXES, find_files
 
     if model.kind == "image":
         return find_files(paths, IMAGE_SUFFIXES)
-    from patchloom.data.readers.files import find_recordings  # with pandas, which photos do without
+    from patchloom.reading.files import find_recordings  # with pandas, which photos do without
 
     return find_recordings(paths)

@@ -73,7 +73,7 @@ def optimize(
     json: options.Json = False,
 ) -> None:
     """Make the fastest image model that keeps its answers on photos like these."""
-    from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files
+    from patchloom.data.paths import IMAGE_SUFFIXES, find_files
     from patchloom.store.folder import check_destination
 
     check_destination(out)

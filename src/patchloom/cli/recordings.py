@@ -14,12 +14,13 @@ import pandas as pd
 
 from patchloom.cli.output import check_output, write_tables
 from patchloom.cli.terminal import tell
-from patchloom.data.dataset import Dataset
-from patchloom.data.readers.options import ReadOptions
-from patchloom.data.readers.pieces import LARGE_BYTES, is_large, record_files, stored_bytes
-from patchloom.data.readers.recordings import as_recordings, last_piece, read_joined
 from patchloom.errors import InputError
 from patchloom.feedback import note
+from patchloom.reading.formats.physionet import record_files
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.options import ReadOptions
+from patchloom.reading.pieces import LARGE_BYTES, is_large, stored_bytes
+from patchloom.reading.recordings import as_recordings, last_piece, read_joined
 from patchloom.runtime.workers import anywhere, as_given, part_size, spread
 from patchloom.store.journal import stamp
 from patchloom.store.progress import Progress
@@ -102,7 +103,7 @@ def _parts(files: list[Path], for_workers: bool) -> Iterator[list[Path]]:
     """Runs of files that fit in memory together. A large file is alone."""
     most, part, total = part_size(len(files), _PART_FILES) if for_workers else _PART_FILES, list[Path](), 0
     for file in files:
-        size = stored_bytes(file) if file.is_file() else 0
+        size = stored_bytes(file)
         if part and (total + size > _PART_BYTES or len(part) == most):
             yield part
             part, total = [], 0
@@ -151,8 +152,8 @@ def _tables(
 
 
 def _stamps(path: Path) -> list[str]:
-    """A wristband's folder and a WFDB header stand for the files with them."""
-    others = path.glob("*") if path.is_dir() else record_files(path) if path.suffix == ".hea" else ()
+    """A folder and a WFDB header stand for the files with them."""
+    others = path.rglob("*") if path.is_dir() else record_files(path) if path.suffix == ".hea" else ()
     return [stamp(file) for file in (path, *sorted(others))]
 
 

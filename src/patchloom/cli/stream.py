@@ -4,7 +4,7 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,10 +38,11 @@ def stream(
 ) -> None:
     """Run a sensor model live: CSV or JSON Lines in, JSON Lines out."""
     from patchloom.data.lengths import duration_seconds
-    from patchloom.data.sources.mqtt import Subscription
-    from patchloom.data.sources.pipe import Pipe
-    from patchloom.runtime.service import Service
     from patchloom.store.atomic import check_writable
+    from patchloom.store.state import owning
+    from patchloom.streaming.mqtt import Subscription
+    from patchloom.streaming.pipe import Pipe
+    from patchloom.streaming.service import Service
 
     patience = None if silence == "auto" else duration_seconds(silence) or duration_seconds(f"{silence}s")
     if silence != "auto" and not patience:
@@ -55,14 +56,15 @@ def stream(
         raise InputError(f"--hop is for a forecaster; a {loaded.kind} keeps the one that it was fitted with")
     settings = options.reading(command.params) | options.given(hop=hop)
     period = 1 / (rate or loaded.rate_ or 1)
-    service = Service(lambda: loaded.stream(from_text=True, **settings), state, patience or max(10, 5 * period))
-
-    source = Pipe(sys.stdin.fileno()) if mqtt is None else Subscription(mqtt, service.identity if state else None)
-    with _deferred_signals() as stops:
-        try:
-            service.run(source, lambda rows: write_json_lines(rows, sys.stdout), stops)
-        except BrokenPipeError:  # whoever was reading has seen enough
-            return
+    with nullcontext() if state is None else owning(state):
+        service = Service(lambda: loaded.stream(from_text=True, **settings), state, patience or max(10, 5 * period))
+        identity = service.identity if state else None
+        source = Pipe(sys.stdin.fileno()) if mqtt is None else Subscription(mqtt, identity, service.session)
+        with _deferred_signals() as stops:
+            try:
+                service.run(source, lambda rows: write_json_lines(rows, sys.stdout), stops)
+            except BrokenPipeError:  # whoever was reading has seen enough
+                return
     if trouble := service.counts + Counter(getattr(source, "tally", {})):
         tell("in all: " + ", ".join(f"{count:,} {kind}" for kind, count in trouble.items()))
     if stops:

@@ -1,1 +1,1 @@
-"""Recordings, datasets, windows and splits. Nothing here imports torch."""
+"""Recordings, clocks, units and windows. Nothing here needs torch."""

@@ -19,9 +19,14 @@ class Clock:
     unit: float = 1.0  # seconds in one unit of a numeric time column
     calendar: Any = None  # a pandas offset, where rows follow days or months of unequal length
     calendar_step: float = 0.0  # the seconds that stand for one such step
+    # Where the clock was set back, seconds still rise. For each time: the second, and how far ahead they run from it.
+    setbacks: tuple[tuple[float, float], ...] = ()
 
     def stamps(self, seconds: np.ndarray) -> Any:
         """A NumPy array of numbers, or a pandas array of timestamps."""
+        if self.setbacks:
+            starts, leads = np.transpose(self.setbacks)
+            seconds = seconds - np.append(0, leads)[np.searchsorted(starts - 1e-6, seconds, "right")]
         if self.origin is None:
             return (seconds / self.unit).round(9)
         if self.calendar is not None:
@@ -35,14 +40,24 @@ class Clock:
         return (self.origin + pd.to_timedelta(ticks, unit="ns")).array
 
     def seconds_of(self, stamps: pd.DatetimeIndex) -> np.ndarray:
-        """`seconds` of many timestamps; NaN for NaT."""
+        """From the origin to each timestamp, as written; NaN for NaT."""
         assert self.origin is not None
         if self.calendar is None and (stamps.tz is None) == (self.origin.tz is None):
-            return np.asarray((stamps - self.origin) / pd.Timedelta(seconds=1))
-        return np.array([np.nan if pd.isna(stamp) else self.seconds(stamp) for stamp in stamps])
+            return seconds_since(self.origin, stamps)
+        return np.array([np.nan if pd.isna(stamp) else self._since_origin(stamp) for stamp in stamps])
 
     def seconds(self, stamp: pd.Timestamp) -> float:
         """The inverse of `stamps`. A timestamp with no zone is taken in the clock's."""
+        return float(self.with_setbacks(np.array(self._since_origin(stamp))))
+
+    def with_setbacks(self, written: np.ndarray) -> np.ndarray:
+        """From seconds as the dates give them. Of a time that came twice, it is the first."""
+        seconds = written
+        for start, lead in self.setbacks:
+            seconds = np.where(seconds >= start - 1e-6, written + lead, seconds)
+        return seconds
+
+    def _since_origin(self, stamp: pd.Timestamp) -> float:
         assert self.origin is not None
         zone = self.origin.tz
         stamp = stamp.tz_convert(zone) if stamp.tz and zone else stamp.tz_localize(zone)
@@ -51,10 +66,14 @@ class Clock:
         return len(pd.date_range(self.origin, stamp, freq=self.calendar, inclusive="left")) * self.calendar_step
 
 
+def seconds_since(origin: pd.Timestamp, stamps: pd.DatetimeIndex) -> np.ndarray:
+    return (stamps.asi8.view(f"M8[{stamps.unit}]") - origin.to_datetime64()) / np.timedelta64(1, "s")
+
+
 def from_timestamps(stamps: pd.DatetimeIndex, name: str | None) -> tuple[Clock, np.ndarray]:
     """A clock for sorted timestamps, and their seconds on it."""
-    seconds = np.asarray((stamps - stamps[0]) / pd.Timedelta(seconds=1))
-    steps = np.diff(seconds)
+    seconds = seconds_since(stamps[0], stamps)
+    steps = np.diff(seconds[: 2**16])
     days = np.median(steps[steps > 0]) / _DAY if (steps > 0).any() else 0.0
     fits = []
     for offset, step in _calendars(days):

@@ -8,9 +8,10 @@ import numpy as np
 from patchloom.data.clock import Clock
 from patchloom.data.lengths import describe_duration, describe_rate
 from patchloom.data.recording import Recording, Stream
-from patchloom.data.resampling import Resampler
+from patchloom.data.resampling import Interpolator, Resampler
 from patchloom.errors import check_memory
 from patchloom.feedback import note
+from patchloom.store.state import State, nested, part
 
 # Clocks drift and timestamps are rounded: rates this close count as the same.
 RATE_TOLERANCE = 0.005
@@ -66,8 +67,9 @@ class Signal:
             first, last = (np.round(seconds * rate).astype(np.int64) for seconds in bounds)
         else:
             first, last = (np.searchsorted(self.times, seconds - 0.5 / rate) for seconds in bounds)
-        if self.events is not None:  # other variables may begin before the main one, or end after it
-            first, last = np.where(start > 0, first, 0), np.where(end < len(main), last, len(self))
+        if self.events is not None:  # other variables may begin before the main one
+            first = np.where(start > 0, first, 0)
+        last = np.where((end < len(main)) | (end == start), last, len(self))
         return np.minimum(first, len(self) - 1), np.minimum(last, len(self))
 
     @property
@@ -84,26 +86,99 @@ def skips_of(steps: np.ndarray) -> np.ndarray:
     return np.where(steps > GAP_STEPS, np.round(steps.clip(max=2**53)), 1).astype(np.int64)
 
 
-def own_gap(longest_gap: int, own: float, rate: float) -> int:
-    """The samples at the rate `own` that make `longest_gap` at `rate`."""
-    return (longest_gap if same_rate(own, rate) else int(np.ceil(longest_gap * own / rate))) + 1
+def is_irregular(times: np.ndarray | None, rate: float | None) -> bool:
+    """Whether samples come too close together for each to stand for one tick."""
+    return (
+        times is not None and rate is not None and len(times) > 1 and bool(np.mean(np.diff(times) * rate < 0.5) > 0.02)
+    )
 
 
-def on_grid(recording: Recording, rate: float | None, longest_gap: int, causal: bool = False) -> Signal:
-    """All channels at `rate`. A gap is cut down to `longest_gap` samples, which no window can see across."""
-    streams = recording.streams
+class Gridder:
+    """Puts samples of the rate `own` on an even clock at `rate`, with the same result however they are cut in pieces.
+
+    `method` is how another rate is met: by a "filter", by a "causal" one, or by a "hold" of the latest sample.
+    A gap is cut down to `longest_gap` samples, which no window can see across.
+    """
+
+    def __init__(
+        self,
+        own: float,
+        rate: float,
+        longest_gap: int,
+        method: str,
+        irregular: bool = False,
+        origin: float | None = None,
+    ) -> None:
+        self.own, self.interpolator, self.resampler = own, None, None
+        if method == "hold" and (irregular or origin is not None or not same_rate(own, rate)):
+            self.interpolator = Interpolator(rate, (2.5 if irregular else GAP_STEPS) / own, origin)
+        elif irregular:  # its rate is known only roughly, so the model's serves if it is near
+            self.interpolator = Interpolator(rate if same_rate(own, rate, 0.25) else own)
+        self.rate = own if self.interpolator is None else self.interpolator.rate  # at which the gaps are opened
+        if not same_rate(self.rate, rate):
+            self.resampler = Resampler(self.rate, rate, method == "causal")
+        self.longest_gap = 1 + (longest_gap if self.resampler is None else int(np.ceil(longest_gap * self.rate / rate)))
+        self.last: float | None = None  # the time of the last sample
+        self.count, self.gaps = 0, np.empty(0)  # the samples so far, and the seconds of each gap in the last ones
+
+    def push(
+        self, values: np.ndarray, times: np.ndarray | None, last: bool = False
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The (..., time) values that these complete, with their seconds if they carry any."""
+        first, self.count, self.gaps = self.count, self.count + values.shape[-1], self.gaps[:0]
+        if self.interpolator is not None:
+            own = np.arange(first, self.count) / self.own if times is None else times
+            values, ticks = self.interpolator.push(values, own, last)
+            times = None if times is None else ticks
+        if times is not None and len(times):
+            values, times = self._with_gaps(values, times)
+        if self.resampler is None or not (values.shape[-1] or (last and self.resampler.kept)):
+            return values, times
+        check_memory(
+            "resampling", 3 * values.nbytes * self.resampler.up / self.resampler.down, "check the rate of the data"
+        )
+        return self.resampler.push(values, times, last)
+
+    def _with_gaps(self, values: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        steps = np.diff(times, prepend=times[0] if self.last is None else self.last)
+        before, self.last, self.gaps = self.last, float(times[-1]), steps[steps * self.rate > GAP_STEPS]
+        if not len(self.gaps):
+            return values, times
+        # The last sample stands in front, as a gap may follow it.
+        values, times = (
+            np.concatenate([values[..., :1], values], -1),
+            np.append(times[0] if before is None else before, times),
+        )
+        values, times = open_gaps(values, times, skips_of(steps * self.rate), self.rate, self.longest_gap)
+        return values[..., 1:], times[1:]
+
+    def state(self) -> State:
+        stages = {"interpolator": self.interpolator, "resampler": self.resampler}
+        state = {"grid": np.array([self.count, np.nan if self.last is None else self.last])}
+        return state | {
+            key: own for name, stage in stages.items() if stage for key, own in nested(name, stage.state()).items()
+        }
+
+    def restore(self, state: State) -> None:
+        self.count, self.last = int(state["grid"][0]), None if np.isnan(state["grid"][1]) else float(state["grid"][1])
+        for name, stage in ("interpolator", self.interpolator), ("resampler", self.resampler):
+            if stage is not None and (own := part(name, state)):
+                stage.restore(own)
+
+
+def on_grid(recording: Recording, rate: float | None, longest_gap: int, method: str = "filter") -> Signal:
+    """All channels at `rate`, as a `Gridder` puts them."""
+    streams, main = recording.streams, recording.main
     if rate is None or recording.rate is None:
         return Signal(_stack([stream.values for stream in streams]), recording.rate, None, recording)
-    if same_rate(recording.rate, rate):
+    if same_rate(recording.rate, rate) and not is_irregular(main.times, main.rate):
         rate = recording.rate
-    for other in sorted({stream.rate for stream in streams if stream.rate and not same_rate(stream.rate, rate)}):
-        note(f"{recording.source}: resampled from {describe_rate(other)} to {describe_rate(rate)}")
-    parts = [_regular(stream, rate, longest_gap, causal, recording.source) for stream in streams]
+    parts = [_regular(recording, stream, rate, longest_gap, method) for stream in streams]
     if len(parts) == 1 or all(times is None for _, times in parts):
         return Signal(_stack([values for values, _ in parts]), rate, parts[0][1], recording)
 
     clocks = [np.arange(values.shape[1]) / rate if times is None else times for values, times in parts]
-    origin = min(times[0] for times in clocks)
+    origin = min(times[0] for times in clocks if len(times))
     placed = [np.round((times - origin) * rate).astype(np.int64) for times in clocks]
     ticks = np.unique(np.concatenate(placed))
     aligned = [np.full((len(values), len(ticks)), np.nan) for values, _ in parts]
@@ -122,30 +197,27 @@ def _stack(blocks: list[np.ndarray]) -> np.ndarray:
 
 
 def _regular(
-    stream: Stream, rate: float, longest_gap: int, causal: bool, source: str
+    recording: Recording, stream: Stream, rate: float, longest_gap: int, method: str
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    values, times, own = stream.values, stream.times, stream.rate or rate
-    if times is not None and len(times) > 1:
-        steps = np.diff(times) * own
-        if (gaps := steps > GAP_STEPS).any():
-            longest = describe_duration(steps.max() / own)
-            note(f"{source}: {gaps.sum():,} gaps in time (the longest {longest}) are masked")
-        if np.mean(steps < 0.5) > 0.02:
-            note(f"{source}: the clock is irregular; samples are interpolated to {describe_rate(own)}")
-            values, times = _interpolate(values, times, own)
-            steps = np.diff(times) * own
-        values, times = open_gaps(values, times, skips_of(steps), own, own_gap(longest_gap, own, rate))
-    if same_rate(own, rate):
-        return values, times
-    check_memory(f"resampling {source}", 3 * values.nbytes * rate / own, "check the rate of the data")
-    return Resampler(own, rate, causal).push(values, times, last=True)
-
-
-def _interpolate(values: np.ndarray, times: np.ndarray, rate: float) -> tuple[np.ndarray, np.ndarray]:
-    """Values at the ticks that lie within two steps of a sample; ticks further away are gaps."""
-    near = np.round((times - times[0]) * rate)[:, None] + np.arange(-2, 3)
-    wanted = times[0] + np.unique(near.clip(0, near[-1, 2])) / rate
-    return np.stack([np.interp(wanted, times, channel) for channel in values]), wanted
+    values, times, own, origin = stream.values, stream.times, stream.rate or rate, None
+    irregular, source = is_irregular(times, own), recording.source
+    if method == "hold" and stream is not recording.main:  # its last reading stands until the recording ends
+        origin = float(recording.main.seconds(np.array(0)))
+        end = max(float(each.seconds(np.array(len(each) - 1))) for each in recording.streams) + 0.5 / rate
+        values, times = (
+            np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan),
+            np.append(stream.seconds(np.arange(len(stream))), end),
+        )
+    grid = Gridder(own, rate, longest_gap, method, irregular, origin)
+    values, times = grid.push(values, times, last=True)
+    if irregular:
+        note(f"{source}: the clock is irregular, so its samples are brought to {describe_rate(rate)}")
+    elif not same_rate(own, rate):
+        how = ", by taking the latest reading" if method == "hold" else ""
+        note(f"{source}: resampled from {describe_rate(own)} to {describe_rate(rate)}{how}")
+    if len(grid.gaps):
+        note(f"{source}: {len(grid.gaps):,} gaps in time (the longest {describe_duration(grid.gaps.max())}) are masked")
+    return values, times if stream.times is not None or recording.main.times is not None else None
 
 
 def open_gaps(
@@ -154,9 +226,9 @@ def open_gaps(
     if (steps == 1).all():
         return values, times
     columns = np.concatenate([[0], np.minimum(steps, longest_gap + 1).cumsum()])
-    check_memory("masking the gaps", 8.0 * (len(values) + 3) * columns[-1], "split the recording at its gaps")
-    opened = np.full((len(values), columns[-1] + 1), np.nan, values.dtype)
-    opened[:, columns] = values
+    check_memory("masking the gaps", 8.0 * (values[..., 0].size + 3) * columns[-1], "split the recording at its gaps")
+    opened = np.full((*values.shape[:-1], columns[-1] + 1), np.nan, values.dtype)
+    opened[..., columns] = values
     everywhere = np.arange(columns[-1] + 1)
     before = np.searchsorted(columns, everywhere, side="right") - 1
     return opened, times[before] + (everywhere - columns[before]) / rate

@@ -64,14 +64,17 @@ class Holder:
         self.kept = {f"{stream}/{row}": np.empty((2, 0)) for stream in range(streams) for row in self.rows}
         self.kept |= {"values": np.empty((streams, channels, 0)), "ticks": np.empty(0)}
 
-    def note(self, values: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Keep the slow readings in (streams, channels, time) values. Returns the instants that hold nothing else."""
+    def note(self, values: np.ndarray, times: np.ndarray) -> None:
+        """Keep the slow readings in (streams, channels, time) values."""
         for stream, own in enumerate(values):
             for row in self.rows:
                 present = ~np.isnan(own[row])
                 both = np.concatenate([self.kept[f"{stream}/{row}"], [times[present], own[row, present]]], 1)
                 self.kept[f"{stream}/{row}"] = both[:, np.unique(both[0], return_index=True)[1]]
-        empty = np.isnan(values[0])
+
+    def are_slow_alone(self, values: np.ndarray) -> np.ndarray:
+        """The instants of (channels, time) values that hold slow readings and nothing else."""
+        empty = np.isnan(values)
         return np.delete(empty, self.rows, 0).all(0) & ~empty[self.rows].all(0)
 
     def fill(

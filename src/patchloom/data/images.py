@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from patchloom.data.readers.paths import IMAGE_SUFFIXES, find_files, is_path
+from patchloom.data.paths import IMAGE_SUFFIXES, find_files, is_path
 from patchloom.errors import MAX_PIXELS, InputError, check_limit
 from patchloom.feedback import note
 from patchloom.store.configs import Preprocessing

@@ -26,12 +26,14 @@ SECONDS = {
     "w": 604_800.0,
     "week": 604_800.0,
 }
+_SPELLED = {"msec": "ms", "milli": "ms", "usec": "us", "µsec": "us", "micro": "us", "nsec": "ns", "nano": "ns"}
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*([^\W\d]*)\s*", re.IGNORECASE)
 
 
 def unit_seconds(unit: str) -> float | None:
     unit = unit.lower()
-    return SECONDS.get(unit) or (SECONDS.get(unit.removesuffix("s")) if len(unit) > 2 else None)
+    word = re.sub(r"(?<=milli|micro)sec(ond)?|(?<=nano)sec(ond)?", "", unit.removesuffix("s"))
+    return SECONDS.get(unit) or (SECONDS.get(_SPELLED.get(word, word)) if len(unit) > 2 else None)
 
 
 def duration_seconds(text: str) -> float | None:

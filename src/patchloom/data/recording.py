@@ -1,7 +1,7 @@
 """A recording: named channels, each with its clock and unit."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from patchloom.data.account import Account
 from patchloom.data.clock import Clock, nominal_rate
 from patchloom.data.units import split_unit
 from patchloom.errors import MAX_CHANNELS, MAX_EVENTS, InputError, check_limit, check_positive, listed
@@ -68,6 +69,7 @@ class Recording:
     stated_units: Mapping[str, str] = field(default_factory=dict)  # where the file gives them apart from the names
     annotations: pd.DataFrame | None = None  # the file's own: `start` and `end` in seconds, and `label`
     series: Any = None  # its id, where a table holds several
+    account: Account = field(default_factory=Account)  # what became of each column and row that it was read from
 
     def __post_init__(self) -> None:
         names = self.channels
@@ -101,7 +103,7 @@ class Recording:
             times = np.asarray(entry[1], np.float64)
             if times.shape != values.shape[1:] or not np.isfinite(times).all():
                 raise InputError(f"{name} has {values.shape[1]} samples, and needs as many finite times: {times.shape}")
-            rows = ordered_rows(times, name) if ordered else slice(None)
+            rows = _sorted_rows(times, name) if ordered else slice(None)
             streams.append(Stream(names, values[:, rows], nominal_rate(times[rows]) if ordered else None, times[rows]))
         return cls(tuple(streams))
 
@@ -179,6 +181,18 @@ class Recording:
             return self
         return replace(self, streams=tuple(replace(stream, rate=rate) for stream in self.streams))
 
+    def without(self, channels: Collection[str]) -> "Recording":
+        streams = []
+        for stream in self.streams:
+            rows = [row for row, name in enumerate(stream.names) if name not in channels]
+            if len(rows) == len(stream.names):
+                streams.append(stream)
+            elif rows or stream is self.main:  # the main stream stays, as row numbers refer to it
+                streams.append(
+                    replace(stream, names=tuple(stream.names[row] for row in rows), values=stream.values[rows])
+                )
+        return replace(self, streams=tuple(streams))
+
     def head(self, rows: int) -> "Recording":
         """The recording up to a row, as a view."""
         end = float(self.main.seconds(np.array(rows - 1)))
@@ -194,9 +208,11 @@ class Recording:
         frames = []
         for stream in self.streams:
             rows = np.arange(len(stream))
-            index = pd.Index(self.clock.stamps(stream.seconds(rows)), name=self.clock.name) if stream.rate else rows
-            frames.append(pd.DataFrame(stream.values.T, index, list(stream.names)))
-        return pd.concat(frames, axis=1, sort=True)
+            frames.append(pd.DataFrame(stream.values.T, stream.seconds(rows).round(9), list(stream.names)))
+        table = pd.concat(frames, axis=1, sort=True)
+        if not self.rate:
+            return table.reset_index(drop=True)
+        return table.set_axis(pd.Index(self.clock.stamps(table.index.to_numpy()), name=self.clock.name))
 
 
 def real_array(values: ArrayLike, source: str) -> np.ndarray:
@@ -235,37 +251,13 @@ def as_samples(values: ArrayLike, source: str) -> np.ndarray:
     return np.atleast_2d(array)
 
 
-def ordered_rows(times: np.ndarray, source: str) -> np.ndarray | slice:
+def _sorted_rows(times: np.ndarray, source: str) -> np.ndarray | slice:
     """The rows in time order, keeping the first of each repeated time."""
     if (times[1:] > times[:-1]).all():
         return slice(None)
-    distinct, rows = np.unique(times, return_index=True)
-    repeats = len(times) - len(distinct)
-    if repeats > max(3, len(times) / 10):
-        raise InputError(
-            f"{source}: {repeats:,} of {len(times):,} rows repeat a timestamp. If the rows are of several machines or "
-            "people, give group or split the file; if they are of several sensors, give variable and value; "
-            "if the timestamps are coarser than the samples, give rate"
-        )
-    if (np.diff(rows) < 0).any():
-        note(f"{source}: rows were out of time order, and are sorted")
+    rows = np.unique(times, return_index=True)[1]
+    if (repeats := len(times) - len(rows)) > max(3, len(times) / 10):
+        raise InputError(f"{repeats:,} of the {len(times):,} times of {source} repeat; give each sample its own")
     if repeats:
-        note(f"{source}: {repeats:,} rows repeat a timestamp; the first of each is kept")
+        note(f"{source}: {repeats:,} samples repeat a time; the first of each is kept")
     return rows
-
-
-def join(recordings: Sequence[Recording], prefixes: Sequence[str], source: str) -> Recording:
-    """One recording from the files of several sensors, aligned by their start times."""
-    dated = [recording.clock.origin is not None for recording in recordings]
-    if any(dated) != all(dated):
-        raise InputError(f"only some of the files of {source} have dates, so they cannot be aligned")
-    clock = min((part.clock for part in recordings), key=lambda clock: clock.origin or 0)
-    streams, units = [], dict[str, str]()
-    for recording, prefix in zip(recordings, prefixes, strict=True):
-        delay = 0.0 if clock.origin is None else clock.seconds(recording.clock.origin)
-        units |= {f"{prefix}.{name}": unit for name, unit in recording.stated_units.items()}
-        for stream in recording.streams:
-            seconds = stream.seconds(np.arange(len(stream))) + delay if delay else stream.times
-            names = tuple(f"{prefix}.{name}" for name in stream.names)
-            streams.append(replace(stream, names=names, times=seconds))
-    return Recording(tuple(streams), clock, source, stated_units=units)

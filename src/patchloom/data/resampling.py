@@ -1,11 +1,11 @@
-"""Changing the sampling rate, with the same result however the signal is cut into pieces."""
+"""Changing the rate or the times of samples, with the same result however the signal is cut into pieces."""
 
 from fractions import Fraction
 
 import numpy as np
 
 from patchloom.data.lengths import describe_rate
-from patchloom.errors import InputError
+from patchloom.errors import InputError, check_memory
 
 _MOST_UP, _MOST_DOWN = 10_000, 250_000  # the filter grows with the ratio
 _LOBES = 10  # on each side of the anti-alias filter, in samples of the lower rate
@@ -87,3 +87,53 @@ def _bridged(values: np.ndarray, carried: np.ndarray | None) -> np.ndarray:
     latest = np.maximum.accumulate(np.where(present, np.arange(values.shape[-1]), -1), -1)
     leading = first if carried is None else np.where(np.isnan(carried), first, carried)
     return np.where(latest < 0, leading, np.take_along_axis(values, latest, -1))
+
+
+class Interpolator:
+    """From samples at any times to the ticks of an even clock. Ticks far from every sample are left out, as gaps.
+
+    With `hold`, a tick takes the latest sample of up to that many seconds before, so that it reads nothing later.
+    """
+
+    def __init__(self, rate: float, hold: float | None = None, origin: float | None = None) -> None:
+        self.rate, self.hold, self.origin = rate, hold, origin
+        self.made = -np.inf  # the last tick
+        self.kept: dict[str, np.ndarray] = {}  # the last sample
+
+    def push(self, values: np.ndarray, times: np.ndarray, last: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        if self.kept:
+            values, times = np.concatenate([self.kept["values"], values], -1), np.append(self.kept["times"], times)
+        if not len(times):
+            return values, times
+        self.origin = float(times[0]) if self.origin is None else self.origin
+        self.kept = {"values": values[..., -1:].copy(), "times": times[-1:].copy()}
+        places = (times - self.origin) * self.rate
+        if self.hold is None:
+            ticks = np.unique(np.round(places)[:, None] + np.arange(-2, 3))
+            ticks = ticks[(ticks > max(self.made, -1)) & (ticks <= (np.round(places[-1]) if last else places[-1]))]
+            rows = [np.interp(ticks, places, row) for row in values.reshape(-1, len(times))]
+            values = np.reshape(rows, (*values.shape[:-1], len(ticks)))
+        else:
+            near = np.abs(places - np.round(places)) < 0.03 * min(1.0, self.hold * self.rate)
+            places = np.where(near, np.round(places), places)
+            first = np.maximum(np.ceil(places), self.made + 1)
+            end = np.minimum(
+                np.append(np.ceil(places[1:]), np.floor(places[-1]) + 1), np.ceil(places + self.hold * self.rate)
+            )
+            counts = (end - first).clip(min=0).astype(np.int64)
+            check_memory("resampling", 24.0 * counts.sum() * values[..., 0].size, "check the rate of the data")
+            rows_of = np.arange(len(times)).repeat(counts)
+            ticks, values = (
+                first[rows_of] + np.arange(len(rows_of)) - (counts.cumsum() - counts)[rows_of],
+                values[..., rows_of],
+            )
+        self.made = ticks[-1] if len(ticks) else self.made
+        return values, self.origin + ticks / self.rate
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"place": np.array([self.origin, self.made]), **self.kept} if self.kept else {}
+
+    def restore(self, state: dict[str, np.ndarray]) -> None:
+        if state:
+            self.kept = dict(state)
+            self.origin, self.made = self.kept.pop("place").tolist()

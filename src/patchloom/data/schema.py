@@ -1,6 +1,7 @@
 """What a model expects of its input, and bringing new data to that."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from patchloom.data.holding import Cadence, cadences, held, readings
 from patchloom.data.lengths import describe_rate
 from patchloom.data.recording import Recording
 from patchloom.data.units import name_key, required_conversion
+from patchloom.data.watch import longest_pauses
 from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 
@@ -30,32 +32,45 @@ class Schema:
     units: list[str | None] = field(default_factory=list)
     slow: list[Any] = field(default_factory=list)  # a `Cadence` for each channel that keeps its own rate
     coding: dict[str, Any] | None = None  # for events: a `Coding`, whose bins are the channels
+    holds: bool = False  # resampling takes the latest reading, with no delay and nothing from later
+    # In training, each channel's longest run of samples with no value, and with no change:
+    longest_missing: list[int | None] = field(default_factory=list)
+    longest_flat: list[int | None] = field(default_factory=list)
 
     @classmethod
-    def of(cls, recordings: Sequence[Recording], native: bool = False) -> "Schema":
-        """The first recording's channels, at the lowest rate: above it, bandwidth alone would tell files apart.
+    def of(cls, recordings: Sequence[Recording], native: bool = False, lowest: bool = False) -> "Schema":
+        """The channels that most recordings have, at their `common_rate`.
 
         With `native`, slower channels keep their own rates.
         """
-        first = recordings[0]
+        first = commonest_channels(recordings)
         if first.main.events:
             raise InputError(
                 f"{first.source} holds events, which only a classifier or a regressor takes, as bins or events"
             )
-        rates = [recording.rate for recording in recordings if recording.rate]
-        if rates and (
-            unknown := [recording.source for recording in recordings if not recording.rate and len(recording) > 1]
-        ):
+        rate = common_rate(recordings, lowest)
+        if rate and (unknown := [own.source for own in recordings if not own.rate and len(own) > 1]):
             raise InputError(f"{listed(unknown, 3)} has no sampling rate, though other recordings do; give rate")
-        if rates and (extra := {name for other in recordings for name in other.channels} - set(first.channels)):
-            known = {name_key(name) for name in first.channels}
-            if ignored := sorted(name for name in extra if name_key(name) not in known):
-                note(f"{listed(ignored)} is not in {first.source}, and is left out everywhere")
-        rate = float(np.median([rate for rate in rates if same_rate(rate, min(rates))])) if rates else None
         slow = cadences(recordings, first.channels, rate) if native else []
         return cls(
             first.channels, first.named, rate, dict(first.read_options), units=list(first.units.values()), slow=slow
         )
+
+    def name_odd_ones(self, recordings: Sequence[Recording]) -> None:
+        """Note the training recordings that have more channels than the model, or a lower rate."""
+        known = set(map(name_key, self.channels))
+        extra = {
+            name: own.source for own in recordings if own.named for name in own.channels if name_key(name) not in known
+        }
+        if extra and self.named:
+            note(f"{listed(extra)} is left out, since only some files have it, such as {next(iter(extra.values()))}")
+        if self.rate and (slow := [own.source for own in recordings if (own.rate or np.inf) < 0.9 * self.rate]):
+            note(f"{listed(slow, 5)} is slower than most files, and is brought up to {describe_rate(self.rate)}")
+
+    @property
+    def method(self) -> str:
+        """How a `Gridder` meets another rate."""
+        return "hold" if self.holds else "causal" if self.causal else "filter"
 
     @classmethod
     def of_events(cls, recordings: Sequence[Recording], rate: float, least_bins: int) -> "Schema":
@@ -79,15 +94,21 @@ class Schema:
             steps[channel] = next(step for step in range(longest, 0, -1) if common % step == 0)
         return steps
 
-    def measured(self, samples: np.ndarray, quietly: bool = False) -> "Schema":
+    def measured(self, samples: np.ndarray, only_moments: bool = False) -> "Schema":
         """With the statistics of (time, channels) training samples."""
         mean, spread = _moments(samples)
         if self.coding:  # scores and roots of counts are on one scale already, and a rare one must stay small
             spread = np.fmax(spread, 1)
+        schema = replace(self, mean=np.nan_to_num(mean).tolist(), spread=np.nan_to_num(spread).tolist())
+        if only_moments:
+            return schema
         empty = [name for name, level in zip(self.channels, mean, strict=True) if np.isnan(level)]
-        if empty and not quietly:
+        if len(empty) == len(self.channels):
+            raise InputError("the training data holds no values")
+        if empty:
             note(f"{listed(empty)} holds no values in the training data")
-        return replace(self, mean=np.nan_to_num(mean).tolist(), spread=np.nan_to_num(spread).tolist())
+        missing, flat = longest_pauses(samples[: 0 if self.coding else None])
+        return replace(schema, longest_missing=missing, longest_flat=flat)
 
     @property
     def scale(self) -> np.ndarray:
@@ -103,10 +124,12 @@ class Schema:
         names = self.match(recording)
         fast = recording
         if self.slow or names != recording.channels:
-            fast = _select(recording, set(names) - {names[channel] for channel, _, _ in self.slow})
+            fast = recording.without(
+                set(recording.channels) - set(names) | {names[channel] for channel, _, _ in self.slow}
+            )
         if self.rate is None and recording.rate and self.mean:
             note(f"the model was fitted with no sampling rate, so it cannot check {describe_rate(recording.rate)}")
-        signal = on_grid(fast, self.rate or recording.rate, longest_gap, self.causal)
+        signal = on_grid(fast, self.rate or recording.rate, longest_gap, self.method)
         values = signal.values
         if names != fast.channels:
             rows = dict(zip(fast.channels, values, strict=True))
@@ -154,30 +177,48 @@ class Schema:
         scale, offset = np.array(factors, np.float64).T
         return scale, offset
 
-    def check_scale(self, samples: np.ndarray) -> None:
-        """Name channels of (time, channels) samples that are empty, or grossly unlike the training data."""
+    def check_scale(self, samples: np.ndarray, only_units: bool = False) -> None:
+        """Name channels of (time, channels) samples that are empty, or grossly unlike the training data.
+
+        With `only_units`, as for a detector, only those that are like it but for a factor.
+        """
         if self.coding:
             return
         if np.isnan(samples[0]).any() and (empty := np.isnan(samples).all(0)).any():
             note(f"{listed(np.array(self.channels)[empty])} holds no values, and is masked")
         mean, spread = _moments(samples[:: 1 + len(samples) // 20_000])
-        distance = np.hypot(mean - self.mean, spread) / self.scale
-        for index in np.flatnonzero(distance > 6)[:5]:
-            note(
-                f"{self.channels[index]} is about {mean[index]:.3g} ± {spread[index]:.3g}, but was "
-                f"{self.mean[index]:.3g} ± {self.spread[index]:.3g} in training: check its unit and axis"
+        for index, name in enumerate(self.channels):
+            now, then = np.array([mean[index], spread[index]]), np.array([self.mean[index], self.spread[index]])
+            factor = np.hypot(*now) / (np.hypot(*then) or np.nan)
+            # Another unit scales the level and its variation alike. So does a fault, in a signal with no level.
+            scaled = (
+                not 1 / 6 < factor < 6
+                and abs(then[0]) > 2 * then[1]
+                and 0.5 < now[1] / factor / (then[1] or np.nan) < 2
             )
+            if scaled or (not only_units and np.hypot(now[0] - then[0], now[1]) > 6 * self.scale[index]):
+                advice = (
+                    "check its unit" if scaled else "its unit or axis may differ, or the model has seen nothing like it"
+                )
+                note(
+                    f"{name} is about {now[0]:.3g} ± {now[1]:.3g}, but was {then[0]:.3g} ± {then[1]:.3g} in "
+                    f"training: {advice}"
+                )
 
 
-def _select(recording: Recording, names: set[str]) -> Recording:
-    streams = []
-    for stream in recording.streams:
-        rows = [row for row, name in enumerate(stream.names) if name in names]
-        if len(rows) == len(stream.names):
-            streams.append(stream)
-        elif rows or stream is recording.main:  # the main stream stays, as row numbers refer to it
-            streams.append(replace(stream, names=tuple(stream.names[row] for row in rows), values=stream.values[rows]))
-    return replace(recording, streams=tuple(streams))
+def commonest_channels(recordings: Sequence[Recording]) -> Recording:
+    """The first of the recordings whose channels are the commonest."""
+    sets = [frozenset(map(name_key, recording.channels)) for recording in recordings[:5000]]
+    return recordings[sets.index(Counter(sets).most_common(1)[0][0])]
+
+
+def common_rate(recordings: Sequence[Recording], lowest: bool = False) -> float | None:
+    """The lowest rate, above which bandwidth alone would tell files apart. A few slower count only if `lowest`."""
+    rates = sorted(recording.rate for recording in recordings if recording.rate)
+    if not rates:
+        return None
+    least = rates[0 if lowest else len(rates) // 4]
+    return float(np.median([rate for rate in rates if same_rate(rate, least)]))
 
 
 def _moments(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from patchloom.data.dataset import Dataset, label_key, subtract
+from patchloom.data.labels import spelling_key, subtract
+from patchloom.data.recording import Recording
 from patchloom.errors import InputError, listed
+
+if TYPE_CHECKING:
+    from patchloom.reading.labelled.dataset import Dataset
+
+_OPENING = 64  # samples by which copies are looked for
 
 
 @dataclass(frozen=True)
@@ -20,22 +26,26 @@ class Split:
     by: str  # "group", "recording" or "time"
 
 
-def folds(data: Dataset, count: int, window: int, rate: float | None, stratify: bool) -> list[Split]:
+def folds(data: "Dataset", count: int, window: int, rate: float | None, stratify: bool) -> list[Split]:
     """Up to `count` splits whose test parts do not overlap. No window of one side touches one of the other."""
-    segments = data.segments
+    segments = _without_copies(data)
     classes = pd.factorize(segments["label"])[0] if stratify else np.zeros(len(segments), np.int64)
     confined = segments.groupby(classes)["recording"].nunique() == 1
-    if segments["group"].nunique() > 1:
-        by, tests = "group", _by_unit(segments, segments["group"], classes, count)
+    groups = segments["group"].map({group: spelling_key(group) for group in segments["group"].unique()})
+    if groups.nunique() > 1:
+        # Groups that hold copies of one case stay together, if that leaves any to hold out.
+        units = joined_units(groups, segments["recording"].astype(str) + "/" + segments["start"].astype(str))
+        units = units if units.nunique() > 1 else groups
+        by, tests = "group", _by_unit(segments, units, classes, count)
     elif confined.mean() < 0.5:
         by, tests = "recording", _by_unit(segments, segments["recording"], classes, count)
     else:
         by, tests = "time", _by_time(segments, classes, count)
-    splits = [_apart(data, test, window, rate, by) for test in tests if len(test)]
+    splits = [_apart(data, segments, test, window, rate, by) for test in tests if len(test)]
     return [split for split in splits if len(split.train)]
 
 
-def hold_out(data: Dataset, parts: int, window: int, rate: float | None, stratify: bool) -> Split | None:
+def hold_out(data: "Dataset", parts: int, window: int, rate: float | None, stratify: bool) -> Split | None:
     """About one part in `parts`: the last fold among those that leave the most classes on both sides."""
 
     def classes_kept(split: Split) -> tuple[int, int]:
@@ -44,24 +54,62 @@ def hold_out(data: Dataset, parts: int, window: int, rate: float | None, stratif
     return max(reversed(folds(data, parts, window, rate, stratify)), key=classes_kept, default=None)
 
 
-def hold_out_groups(data: Dataset, groups: Sequence[Any], window: int, rate: float | None) -> Split:
-    return _apart(data, data.segments[in_groups(data.segments["group"], groups)], window, rate, "group")
+def hold_out_groups(data: "Dataset", groups: Sequence[Any], window: int, rate: float | None) -> Split:
+    segments = _without_copies(data)
+    return _apart(data, segments, segments[in_groups(segments["group"], groups)], window, rate, "group")
+
+
+def _without_copies(data: "Dataset") -> pd.DataFrame:
+    """The segments, with those of a copy moved to the recording that it copies. A split then cannot part the two."""
+    alike: dict[bytes, list[int]] = {}
+    originals = np.arange(len(data.recordings))
+    for index in np.argsort([-len(recording) for recording in data.recordings], kind="stable"):
+        recording = data.recordings[index]
+        opening = recording.main.values[:, :_OPENING].tobytes()
+        earlier = alike.setdefault(opening, [])
+        originals[index] = next((own for own in earlier[:20] if _copies(recording, data.recordings[own])), index)
+        earlier += [index] if originals[index] == index else []
+    if (originals == np.arange(len(originals))).all():
+        return data.segments
+    return data.segments.assign(recording=originals[data.segments["recording"]]).drop_duplicates()
+
+
+def _copies(recording: Recording, longer: Recording) -> bool:
+    """Whether it is the other one, or its start. A sensor that reads one value throughout is like any other such."""
+    if len(recording.streams) != len(longer.streams) or not (np.diff(recording.main.values[:, :10_000]) != 0).any():
+        return False
+    return all(
+        np.array_equal(own.values, other.values[:, : len(own)], equal_nan=True)
+        for own, other in zip(recording.streams, longer.streams, strict=True)
+    )
+
+
+def joined_units(units: pd.Series, contents: pd.Series) -> pd.Series:
+    """A number for each unit, which is the same for units that share any of their contents."""
+    unit, content = pd.factorize(units)[0], pd.factorize(contents)[0]
+    while not np.array_equal(
+        least := pd.Series(unit).groupby(content).transform("min").groupby(unit).transform("min"), unit
+    ):
+        unit = least.to_numpy()
+    return pd.Series(unit, units.index)
 
 
 def in_groups(column: pd.Series, groups: Sequence[Any]) -> np.ndarray:
     if column.isna().all():
         raise InputError("test groups are named, but the data has no groups; name their column with group")
-    keys, wanted = column.map(label_key), set(map(label_key, groups))
+    keys, wanted = column.map(spelling_key), set(map(spelling_key, groups))
     if unknown := sorted(wanted - set(keys)):
-        raise InputError(f"there is no group {listed(unknown)}; the groups are {listed(keys.unique(), 40)}")
+        raise InputError(f"there is no group {listed(unknown)}; the groups are {listed(column.unique(), 40)}")
     if keys.isin(wanted).all():
         raise InputError("every group is a test group, which leaves nothing to train on")
     return keys.isin(wanted).to_numpy()
 
 
-def _apart(data: Dataset, test: pd.DataFrame, window: int, rate: float | None, by: str) -> Split:
+def _apart(
+    data: "Dataset", segments: pd.DataFrame, test: pd.DataFrame, window: int, rate: float | None, by: str
+) -> Split:
     margins = np.ceil(window * data.rows_per_sample(rate)[test["recording"]]).astype(np.int64)
-    return Split(subtract(data.segments, test, margins), test, by)
+    return Split(subtract(segments, test, margins), test, by)
 
 
 def _by_unit(segments: pd.DataFrame, units: pd.Series, classes: np.ndarray, count: int) -> list[pd.DataFrame]:

@@ -8,43 +8,34 @@ from unicodedata import normalize
 from patchloom.errors import InputError
 
 _BRACKETED = re.compile(r"(.*?\S)\s*[(\[]([^()\[\]]+)[)\]]")
+_PREFIXES = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "c": 1e-2, "k": 1e3, "M": 1e6, "G": 1e9}
+
+
+def _prefixed(unit: str, prefixes: str) -> dict[str, tuple[float, float]]:
+    return {unit: (1, 0)} | {prefix + unit: (_PREFIXES[prefix], 0) for prefix in prefixes}
+
 
 # For each quantity, unit: (scale, offset) to the first one. Case matters only where it tells milli from mega.
 _QUANTITIES: list[dict[str, tuple[float, float]]] = [
     {"m/s2": (1, 0), "m/s/s": (1, 0), "g": (9.80665, 0), "G": (9.80665, 0), "mg": (9.80665e-3, 0), "mm/s2": (1e-3, 0)},
     {"rad/s": (1, 0), "deg/s": (math.pi / 180, 0), "dps": (math.pi / 180, 0), "rpm": (math.pi / 30, 0)},
     {"m/s": (1, 0), "mm/s": (1e-3, 0), "in/s": (0.0254, 0), "km/h": (1 / 3.6, 0), "mph": (0.44704, 0)},
-    {"m": (1, 0), "cm": (1e-2, 0), "mm": (1e-3, 0), "um": (1e-6, 0)},
-    {"V": (1, 0), "mV": (1e-3, 0), "uV": (1e-6, 0), "kV": (1e3, 0)},
-    {"A": (1, 0), "mA": (1e-3, 0), "uA": (1e-6, 0), "kA": (1e3, 0)},
-    {"W": (1, 0), "mW": (1e-3, 0), "kW": (1e3, 0), "MW": (1e6, 0)},
+    _prefixed("m", "cmunk"),
+    _prefixed("V", "munk"),
+    _prefixed("A", "munk"),
+    _prefixed("N", "mk"),
+    _prefixed("Ohm", "umkMG") | _prefixed("ohm", "umkMG") | _prefixed("Ω", "umkMG"),
+    *(_prefixed(unit, "mkMG") for unit in ("W", "Wh", "VA", "var", "Hz", "J")),
+    _prefixed("s", "mun") | {"min": (60, 0), "h": (3600, 0)},
+    _prefixed("B", "kMG") | {"KiB": (2**10, 0), "MiB": (2**20, 0), "GiB": (2**30, 0)},
     {"Pa": (1, 0), "hPa": (100, 0), "mbar": (100, 0), "kPa": (1e3, 0), "bar": (1e5, 0), "MPa": (1e6, 0)}
     | {"psi": (6894.757, 0)},
     {"K": (1, 0), "degC": (1, 273.15), "C": (1, 273.15), "degF": (5 / 9, 255.37222), "F": (5 / 9, 255.37222)},
 ]
-_SPELLINGS = str.maketrans({"²": "2", "^": None, "*": None, " ": None, "°": "deg", "µ": "u", "μ": "u"})
-
-
+_SPELLINGS = str.maketrans({"²": "2", "^": None, "*": None, " ": None, "°": "deg", "µ": "u", "μ": "u", "\u2126": "Ω"})
 _WORDS = {"volt": "V", "amp": "A", "ampere": "A", "watt": "W", "pascal": "Pa", "celsius": "C", "kelvin": "K"}
-_OTHERS = {
-    "%",
-    "deg",
-    "hz",
-    "n",
-    "kn",
-    "nm",
-    "db",
-    "ppm",
-    "lux",
-    "ohm",
-    "kg",
-    "l/min",
-    "m3/h",
-    "w/m2",
-    "bpm",
-    "ut",
-    "us",
-}
+_OTHERS = {"%", "%rh", "%h", "deg", "hz", "n", "kn", "nm", "db", "dbm", "ppm", "ppb", "lux", "lx", "ohm", "kg", "l"}
+_OTHERS |= {"l/min", "m3", "m3/h", "ug/m3", "w/m2", "bpm", "ut", "us", "$", "€", "£"}
 
 
 def _plain(unit: str) -> str:
@@ -75,7 +66,11 @@ def conversion(given: str, wanted: str) -> tuple[float, float] | None:
         if given in quantity and wanted in quantity:
             (scale, offset), (wanted_scale, wanted_offset) = quantity[given], quantity[wanted]
             return scale / wanted_scale, (offset - wanted_offset) / wanted_scale
-    return (1.0, 0.0) if given.casefold() == wanted.casefold() else None
+    # Letter case is only spelling, unless it may tell milli from mega. A name all in capitals tells nothing.
+    prefixed = (
+        {given[:1], wanted[:1]} == {"m", "M"} and given[1:2].isalpha() and not (given.isupper() or wanted.isupper())
+    )
+    return (1.0, 0.0) if given.casefold() == wanted.casefold() and not prefixed else None
 
 
 def required_conversion(channel: str, given: str | None, wanted: str | None) -> tuple[float, float]:

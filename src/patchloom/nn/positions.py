@@ -42,7 +42,6 @@ class SensorPositions(nn.Module):
         return tokens._replace(values=tokens.values + functional.embedding(tokens.source, self.table))
 
 
-@cache
 def _frequencies(head_width: int, device: torch.device) -> Tensor:
     """Radians a sample. The first half are negated, which gives the sines the signs that a rotation needs."""
     with torch.inference_mode(False):
@@ -50,12 +49,17 @@ def _frequencies(head_width: int, device: torch.device) -> Tensor:
         return torch.cat([-pairs, pairs])
 
 
+_kept_frequencies = cache(_frequencies)
+
+
 def rotary_turns(time: Tensor, head_width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Cosines and sines, (B, 1, N, head_width), for times (B, N) or (N,).
 
     Angles are float64, since float32 loses them within an hour of a fast stream.
     """
-    angles = time[..., None, :, None] * _frequencies(head_width, time.device)
+    # While a graph is traced, tensors are stand-ins that must not be kept.
+    frequencies = _frequencies if torch.compiler.is_compiling() else _kept_frequencies
+    angles = time[..., None, :, None] * frequencies(head_width, time.device)
     if torch.compiler.is_exporting():  # most ONNX runtimes have no cosine in float64
         angles = (angles - (angles / math.tau).round() * math.tau).to(dtype)
     return angles.cos().to(dtype), angles.sin().to(dtype)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -42,9 +43,11 @@ class KernelReadout(nn.Module):
             dilation = self.dilations[index // 2]
             # Half of them see zeros past the ends, and so the level; the others only what lies inside.
             padded = (index + index // 2) % 2 == 0 or dilation * (_TAPS - 1) > x.shape[-1] // 2
-            yield functional.conv1d(
-                forms[index % 2], self.kernels[index], None, stride, padded * dilation * (_TAPS // 2), dilation
-            )
+            # cuDNN would round to TF32, which moves responses across their levels.
+            with torch.backends.cudnn.flags(enabled=False) if x.is_cuda else nullcontext():
+                padding = padded * dilation * (_TAPS // 2)
+                response = functional.conv1d(forms[index % 2], self.kernels[index], None, stride, padding, dilation)
+            yield response
 
     @torch.no_grad()
     def draw(self, examples: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from patchloom.errors import InputError
 from patchloom.store.checkpoints import Checkpoint
-from patchloom.store.tensors import check_shapes, reading
+from patchloom.store.tensors import check_shapes, reading, shards_of
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -59,7 +59,8 @@ def checkpoint_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     if checkpoint.saved:
         checkpoint.saved.verify()
     with reading(checkpoint.weights):
-        stored = {re.sub(r"^(vit|dinov2)\.", "", name): value for name, value in load_file(checkpoint.weights).items()}
+        files = (load_file(path).items() for path in shards_of(checkpoint.weights))
+        stored = {re.sub(r"^(vit|dinov2)\.", "", name): value for file in files for name, value in file}
         tensors = {_our_name(name): value for name, value in stored.items() if not _UNUSED.fullmatch(name)}
         for name in [name for name in tensors if ".query." in name]:
             parts = [tensors.pop(name.replace("query", part)) for part in ("query", "key", "value")]

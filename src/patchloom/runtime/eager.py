@@ -58,7 +58,8 @@ class OnGPU:
             for _ in range(3):
                 self._forward(inputs)
         torch.cuda.synchronize()
-        with torch.cuda.graph(graph):
+        # On a stream of its own, and without barring other threads from the GPU meanwhile.
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(self._device), capture_error_mode="thread_local"):
             outputs = self._forward(inputs)
 
         def replay(pixels: Tensor) -> Tensor:

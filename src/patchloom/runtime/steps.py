@@ -52,6 +52,9 @@ class Steps:
     device: torch.device
     causal: bool = False
     ahead: int = 0  # of a forecaster: the rows of one step
+    watches: bool = False  # its rows say when a sensor has stopped
+    # Of a model of windows: the answer for one window, which takes so many samples. It gives a stream's last row.
+    whole_window: tuple[Callable[[np.ndarray, int, Memory], Columns], int] | None = None
 
 
 class Stepper:
@@ -59,12 +62,15 @@ class Stepper:
         self.steps, self.streams = steps, streams
         self.memory = Memory()
         self.seen, self.next_end = 0, steps.span  # in samples since the start
+        self.answered = 0  # the sample that the last row ended on
         self.recent: np.ndarray | None = None  # the samples that coming steps need
         self.times: np.ndarray | None = None
         self._blank: dict[tuple[Any, ...], pd.DataFrame] = {}
 
     def whole(self, signal: Signal) -> pd.DataFrame:
-        return self.add(signal.values[None], signal.times, signal.recording.clock, signal.rate)
+        rows = self.add(signal.values[None], signal.times, signal.recording.clock, signal.rate)
+        last = self.finish(signal.recording.clock, signal.rate)
+        return rows if last is None else pd.concat([rows, last], ignore_index=True) if len(rows) else last
 
     def add(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> pd.DataFrame:
         """The rows that (streams, channels, time) samples complete."""
@@ -84,22 +90,31 @@ class Stepper:
                 steps.answer(values[..., own[0] - steps.span : own[-1]], len(own), self.memory) for own in pieces
             ]
             rows = self._table(answers, pieces, values, Timeline(clock, rate, times, first))
+            self.answered = first + int(ends[-1])
         else:
             rows = self._no_rows(values, clock, rate)
         self.seen, self.next_end = seen, self.next_end + len(ends) * steps.hop
-        needed = slice(max(0, self.next_end - max(steps.span, steps.covers) - first), None)
+        oldest = min(
+            self.next_end - max(steps.span, steps.covers), seen - steps.whole_window[1] if steps.whole_window else seen
+        )
+        needed = slice(max(0, oldest - first), None)
         self.recent, self.times = values[..., needed].copy(), None if times is None else times[needed].copy()
         return rows
 
     def finish(self, clock: Clock, rate: float | None) -> pd.DataFrame | None:
-        """A signal shorter than one window gets one answer, padded before its start."""
+        """The row that ends on the newest sample, unless it has been given. A short signal is padded in front."""
         steps = self.steps
-        if steps.causal or self.recent is None or self.next_end > steps.span:
+        if self.recent is None or self.answered == self.seen:
             return None
-        self.next_end += steps.hop
-        padded = np.pad(self.recent, ((0, 0), (0, 0), (steps.span - self.seen, 0)), constant_values=np.nan)
-        answers = [steps.answer(padded, 1, self.memory)]
-        return self._table(answers, [np.array([self.seen])], self.recent, Timeline(clock, rate, self.times))
+        if steps.whole_window is None and (steps.causal or self.answered):
+            return None
+        (answer, length), held = steps.whole_window or (steps.answer, steps.span), self.recent.shape[-1]
+        self.answered = self.seen
+        padded = np.pad(
+            self.recent[..., -length:], ((0, 0), (0, 0), (max(0, length - held), 0)), constant_values=np.nan
+        )
+        timeline = Timeline(clock, rate, self.times, self.seen - held)
+        return self._table([answer(padded, 1, Memory())], [np.array([held])], self.recent, timeline)
 
     def _table(
         self, answers: list[Columns], ends: list[np.ndarray], values: np.ndarray, timeline: Timeline
@@ -131,12 +146,14 @@ class Stepper:
     def state(self) -> State:
         cache = self.memory.cache
         state = {"place": np.array([self.seen, self.next_end, cache.steps]), "recent": self.recent, "times": self.times}
+        state["answered"] = np.array(self.answered)
         tensors = {name: tensor.cpu().numpy().copy() for name, tensor in cache.remembered().items()}
         held = {name: array for name, array in state.items() if array is not None}
         return held | nested("cache", tensors) | nested("memory", self.memory.arrays)
 
     def restore(self, state: State) -> None:
         self.seen, self.next_end, tokens = state["place"].tolist()
+        self.answered = int(state["answered"])
         self.recent, self.times = state.get("recent"), state.get("times")
         tensors = {name: torch.tensor(array, device=self.steps.device) for name, array in part("cache", state).items()}
         self.memory.cache, self.memory.arrays = Cache(tokens, tensors), part("memory", state)

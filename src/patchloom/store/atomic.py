@@ -5,7 +5,6 @@ import os
 import platform
 import secrets
 import shutil
-import tempfile
 import time
 import zlib
 from collections.abc import Iterator
@@ -21,9 +20,11 @@ PARTIAL = ".partial-"
 def check_writable(target: Path) -> None:
     """Refuse, before any work, a target whose folder cannot be written."""
     folder = next(path for path in (target.absolute(), *target.absolute().parents) if os.path.lexists(path))
+    # One open, since tempfile on Windows takes a refusal for a name in use and tries on for hours.
+    probe = _draft_in(folder.parent if folder == target.absolute() and folder.is_file() else folder)
     try:
-        with tempfile.TemporaryFile(dir=folder.parent if folder == target.absolute() and folder.is_file() else folder):
-            pass
+        probe.open("xb").close()
+        probe.unlink()
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror} ({folder}); choose another place") from error
 
@@ -34,7 +35,7 @@ def publishing(target: Path) -> Iterator[Path]:
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     _sweep(target.parent, int(time.monotonic()))
-    draft = target.with_name(f"{_this_machine()}{os.getpid()}-{secrets.token_hex(6)}")
+    draft = _draft_in(target.parent)
     try:
         yield draft
         for file in draft.iterdir() if draft.is_dir() else [draft]:
@@ -61,6 +62,10 @@ def locked(folder: Path) -> Iterator[None]:
             stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
             fcntl.flock(handle, fcntl.LOCK_EX)
         yield
+
+
+def _draft_in(folder: Path) -> Path:
+    return folder / f"{_this_machine()}{os.getpid()}-{secrets.token_hex(6)}"
 
 
 def _remove(draft: Path) -> None:

@@ -17,7 +17,7 @@ from patchloom.store.cache import file_checksum
 from patchloom.store.configs import EncoderConfig, Preprocessing, ViTConfig
 from patchloom.store.folder import SavedModel, is_model, open_model
 from patchloom.store.hub import locate
-from patchloom.store.tensors import Shapes, read_json, read_shapes, reading
+from patchloom.store.tensors import Shapes, find_weights, read_json, read_shapes, reading, shards_of
 
 KIND = "image"
 _BIT_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)  # mean and spread
@@ -35,6 +35,7 @@ class Checkpoint:
     int8: bool = False  # its tensors include the ranges that this takes
     second_look: float = 0.0  # a photo whose two best probabilities are closer than this runs again, `unoptimized`
     seen: tuple[str, ...] = ()  # checksums of the photos that it was fitted on
+    problem: str = "single_label"  # or "multi_label", whose classes are each a yes or a no; or "regression"
 
     @property
     def optimized(self) -> bool:
@@ -48,16 +49,23 @@ class Checkpoint:
 
     def headless(self) -> "Checkpoint":
         body = {name: array for name, array in self.changed.items() if not name.startswith("head.")}
-        return replace(self, config=replace(self.config, classes=0), labels=(), changed=body, second_look=0.0)
+        return replace(
+            self,
+            config=replace(self.config, classes=0),
+            labels=(),
+            changed=body,
+            second_look=0.0,
+            problem="single_label",
+        )
 
     def identity(self, by_content: bool = False) -> str:
         """Differs between any two networks. The file is known by its place and times, or more slowly by its bytes."""
         stored: object = None
         if self.weights is not None and by_content:
-            stored = file_checksum(self.weights)
+            stored = "".join(map(file_checksum, shards_of(self.weights)))
         elif self.weights is not None:
-            file = self.weights.stat()
-            stored = self.weights.resolve(), file.st_size, file.st_mtime_ns, file.st_ctime_ns
+            files = {path.resolve(): path.stat() for path in shards_of(self.weights)}
+            stored = [(path, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for path, own in files.items()]
         changed = [(name, zlib.crc32(np.ascontiguousarray(array).data)) for name, array in self.changed.items()]
         return hashlib.sha256(repr((stored, changed, self.config, self.preprocessing, self.int8)).encode()).hexdigest()[
             :32
@@ -66,6 +74,7 @@ class Checkpoint:
     def settings(self) -> dict[str, Any]:
         """What a model folder keeps beside the weights."""
         plain = {"labels": self.labels, "int8": self.int8, "second_look": self.second_look, "seen": self.seen}
+        plain["problem"] = self.problem
         return {"network": asdict(self.config), "preprocessing": asdict(self.preprocessing), **plain}
 
 
@@ -76,16 +85,14 @@ def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         return _saved(open_model(folder))
     if not (folder / "config.json").is_file():
         raise InputError(f"{name} is not a model: it holds neither patchloom.json nor config.json")
-    settings, weights = read_json(folder / "config.json"), folder / "model.safetensors"
+    settings, weights = read_json(folder / "config.json"), find_weights(folder)
     family = settings.get("model_type")
     if family not in ("vit", "dinov2") and "pretrained_cfg" not in settings:
         raise _unsupported(name, f"the architecture {family!r}")
-    if not weights.is_file() and (folder / "model.safetensors.index.json").is_file():
-        raise InputError(f"{name} is saved in shards; save it again in its own library with a larger max_shard_size")
-    if not weights.is_file():
+    if weights is None:
         raise InputError(
             f"{name} has no model.safetensors. Pickled weights (.bin, .pth) can run code and are never opened; if you "
-            "trust them, load the model in its own library and save it there as a single safetensors file"
+            "trust them, load the model in its own library and save it there as safetensors"
         )
     shapes = read_shapes(weights)
     with reading(folder / "config.json"):
@@ -94,12 +101,17 @@ def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         else:
             config, labels = _transformers(name, settings, shapes)
             preprocessing = _image_processor(name, folder / "preprocessor_config.json")
-        return _checked(Checkpoint(str(name), weights, config, preprocessing, labels))
+        # With nothing stated, transformers' pipeline takes a single output for a yes or a no.
+        problem = settings.get("problem_type") or ("multi_label" if config.classes == 1 else "single_label")
+        problem = problem.removesuffix("_classification") if config.classes else "single_label"
+        return _checked(Checkpoint(str(name), weights, config, preprocessing, labels, problem=problem))
 
 
 def _checked(checkpoint: Checkpoint) -> Checkpoint:
     if len(checkpoint.labels) != checkpoint.config.classes:
         raise ValueError(f"it names {len(checkpoint.labels)} labels for {checkpoint.config.classes} classes")
+    if checkpoint.problem not in ("single_label", "multi_label", "regression"):
+        raise ValueError(f"its problem type {checkpoint.problem!r} is not known")
     return checkpoint
 
 
@@ -125,7 +137,8 @@ def _saved(saved: SavedModel) -> Checkpoint:
         config = ViTConfig(**{**network, "encoder": EncoderConfig(**_tuples(network["encoder"]))})
         parts = str(saved.folder), saved.weights, config, Preprocessing(**preprocessing), tuple(saved.config["labels"])
         second_look, seen = float(saved.config["second_look"]), tuple(saved.config["seen"])
-        return _checked(Checkpoint(*parts, saved, int8=bool(saved.config["int8"]), second_look=second_look, seen=seen))
+        int8, problem = bool(saved.config["int8"]), saved.config["problem"]
+        return _checked(Checkpoint(*parts, saved, int8=int8, second_look=second_look, seen=seen, problem=problem))
 
 
 def _tuples(settings: dict[str, Any]) -> dict[str, Any]:

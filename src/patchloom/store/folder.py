@@ -21,7 +21,7 @@ from patchloom.store.atomic import PARTIAL, check_writable, locked, publishing
 from patchloom.store.migrations import upgraded
 from patchloom.store.tensors import read_json, reading
 
-FORMAT = 2
+FORMAT = 3
 CONFIG = "patchloom.json"
 _WEIGHTS = re.compile(r"weights-([0-9a-f]{16})\.safetensors")
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,21 @@ def digest(state: Mapping[str, np.ndarray]) -> np.ndarray:
 def write_state(path: str | os.PathLike[str], state: State) -> None:
     with publishing(Path(path)) as draft:
         draft.write_bytes(_serialised(state | {"checksum": digest(state)}))
+
+
+@contextmanager
+def owning(path: Path) -> Iterator[None]:
+    """Keep other processes from using a state file. The lock ends with the process, however that ends."""
+    from filelock import FileLock, Timeout
+
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(target.with_name(f".{target.name}.lock"), blocking=False))
+        except Timeout:
+            raise InputError(f"{path} is in use by another stream; stop that one, or give each its own state") from None
+        yield
 
 
 def read_state(path: str | os.PathLike[str]) -> State:

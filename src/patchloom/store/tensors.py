@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from patchloom.errors import InputError, listed
 
 Shapes = Mapping[str, tuple[int, ...]]
+SHARD_INDEX = "model.safetensors.index.json"
 
 
 @contextmanager
@@ -31,10 +32,28 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
 
 
-def read_shapes(path: Path) -> Shapes:
-    """The shapes in a file's header. No tensor is read."""
-    with reading(path), safe_open(path, "numpy") as file:
-        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+def find_weights(folder: Path) -> Path | None:
+    """A checkpoint's safetensors file, or the index of its shards."""
+    return next((path for name in ("model.safetensors", SHARD_INDEX) if (path := folder / name).is_file()), None)
+
+
+def shards_of(weights: Path) -> list[Path]:
+    if weights.name != SHARD_INDEX:
+        return [weights]
+    with reading(weights):
+        names = sorted(set(read_json(weights)["weight_map"].values()))
+        if outside := [name for name in names if Path(name).name != name or not name.endswith(".safetensors")]:
+            raise ValueError(f"{outside[0]!r} is not the name of a safetensors file inside the folder")
+    return [weights.parent / name for name in names]
+
+
+def read_shapes(weights: Path) -> Shapes:
+    """The shapes in the files' headers. No tensor is read."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for path in shards_of(weights):
+        with reading(path), safe_open(path, "numpy") as file:
+            shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    return shapes
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:

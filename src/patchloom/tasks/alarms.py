@@ -1,4 +1,4 @@
-"""Alarms as events, and their score against known faults."""
+"""A detector's score against known faults."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.dataset import Dataset, label_key
+from patchloom.data.labels import label_key
 from patchloom.data.lengths import SECONDS
 from patchloom.errors import InputError, listed
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.tasks.events import CALM_STEPS
 from patchloom.tasks.scores import Evaluation
 
 if TYPE_CHECKING:
     from patchloom.tasks.detector import AnomalyDetector
 
-_CALM_STEPS = 8  # end an event
 _NORMAL = ("0", "false", "no", "normal", "ok", "good", "healthy", "nominal", "baseline")
 
 
@@ -23,26 +24,6 @@ def runs(flags: np.ndarray, bridge: int = 0) -> tuple[np.ndarray, np.ndarray]:
     start, end = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).T
     joined = np.flatnonzero(start[1:] - end[:-1] < bridge)
     return np.delete(start, joined + 1), np.delete(end, joined)
-
-
-def events(steps: pd.DataFrame, channels: Sequence[str], threshold: float) -> pd.DataFrame:
-    """From the steps that alarm, indexed by number and with a score for each channel, to a row for each event."""
-    begins = np.diff(steps.index, prepend=-2 * _CALM_STEPS) > _CALM_STEPS
-    first, last = np.flatnonzero(begins), np.flatnonzero(np.roll(begins, -1))
-    loud = steps.groupby(begins.cumsum())
-    peaks = loud[["score", "level", "shape"]].max()
-    # Every channel scores a little all the time, so only what stands well above that is shared out.
-    excess = (steps[[f"score_{name}" for name in channels]] - threshold / 2).clip(lower=0)
-    totals = excess.groupby(loud.ngroup()).sum().to_numpy()
-    table = {
-        "start": steps["start"].array[first],
-        "end": steps["end"].array[last],
-        "score": peaks["score"].to_numpy(),
-        "kind": np.where(peaks["level"] >= peaks["shape"], "level", "shape"),
-        "channel": np.array(channels)[totals.argmax(1)],
-    }
-    shares = pd.DataFrame(totals / totals.sum(1, keepdims=True), columns=[f"share_{name}" for name in channels])
-    return pd.concat([pd.DataFrame(table), shares], axis=1)
 
 
 def faulty(data: Dataset, normal: Sequence[Any] | None = None) -> np.ndarray:
@@ -81,16 +62,20 @@ def evaluate_detector(
     model: "AnomalyDetector", data: Dataset, normal: Sequence[Any] | None = None, starts: Sequence[int] | None = None
 ) -> Evaluation:
     """Sample by sample, from the rows `starts` on. One hit never counts for a whole event, save in `events_caught`."""
-    tallies, timelines, trained_on = [], [], 0
+    tallies, timelines, trained_on, unseen = [], [], 0, 0
     groups = data.segments.drop_duplicates("recording").set_index("recording")["group"]
     for index, (recording, truth) in enumerate(zip(data.recordings, truths(data, normal), strict=True)):
         scores, step, seen = model.sample_scores(recording)
         recording = recording.with_rate(model.rate_)
-        rows = np.flatnonzero(~np.isnan(scores) & (np.arange(len(scores)) >= (starts[index] if starts else 0)))
+        # A fault during which the logger gave nothing is missed.
+        rows = np.flatnonzero(
+            (~np.isnan(scores) | truth) & (np.arange(len(scores)) >= (starts[index] if starts else 0))
+        )
+        unseen += np.isnan(scores[rows]).sum()
         seconds, rate = recording.main.seconds(rows), recording.rate or 1.0
         # An alarm is known once the last sample of its step is in.
         known = seconds[np.searchsorted(step[rows], step[rows], "right") - 1]
-        bridge = _CALM_STEPS * round(model.stride_ * rate / (model.rate_ or rate))
+        bridge = CALM_STEPS * round(model.stride_ * rate / (model.rate_ or rate))
         for name, alarm in (("model", scores[rows] > model.threshold_), ("baseline", np.ones(len(rows), bool))):
             tally = _tally(truth[rows], alarm, seconds, known if name == "model" else seconds, bridge)
             tallies.append(
@@ -99,7 +84,7 @@ def evaluate_detector(
         if len(rows):  # the highest of each stretch, so that no alarm is lost from the picture
             firsts = np.arange(0, len(rows), 1 + len(rows) // 2000)
             peaks = {
-                "score": np.maximum.reduceat(scores[rows], firsts),
+                "score": np.fmax.reduceat(scores[rows], firsts),
                 "fault": np.maximum.reduceat(truth[rows], firsts),
             }
             timelines.append(pd.DataFrame({"path": recording.source, "seconds": seconds[firsts], **peaks}))
@@ -124,6 +109,8 @@ def evaluate_detector(
         )
     else:
         result.notes.append("no fault is labelled in this data, so only false alarms are scored")
+    if unseen:
+        result.notes.append(f"{unseen:,} samples of labelled faults have no data, and count as missed")
     if trained_on:
         result.notes.append(
             f"{trained_on:,} of these {len(data.recordings):,} recordings were trained on, so this score flatters"
@@ -144,6 +131,7 @@ def _tally(truth: np.ndarray, alarm: np.ndarray, seconds: np.ndarray, known: np.
         "false": (~truth & alarm).sum(),
         "calm": (~truth & ~alarm).sum(),
         "events": len(fault_start),
+        "lengths": fault_end - fault_start,
         "false_events": (faulted[end] == faulted[start]).sum(),
         "delays": known[raised] - seconds[caught],
     }
@@ -160,7 +148,15 @@ def _scores(tallies: pd.DataFrame, timed: bool) -> dict[str, float]:
         "false_alarm_share": ratio(false, false + total["calm"]),
         "missed_alarm_share": ratio(missed, hit + missed),
         "events_caught": ratio(len(delays), total["events"]),
+        "caught_by_chance": _caught_by_chance(np.concatenate(tallies["lengths"].tolist()), total),
         "delay": float(np.median(delays)) if len(delays) else np.nan,
     }
     per_day = ratio(total["false_events"] * SECONDS["day"], total["normal_time"])
     return scores | ({"false_alarms_a_day": per_day} if timed else {})
+
+
+def _caught_by_chance(lengths: np.ndarray, total: pd.Series) -> float:
+    """The share of faults of these lengths that would hold an alarm if alarms came as they do in normal running."""
+    if not len(lengths) or not (normal := total["false"] + total["calm"]):
+        return np.nan
+    return float(np.mean(1 - total["calm"] / normal * np.exp(-total["false_events"] * lengths / normal)))

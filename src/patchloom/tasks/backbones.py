@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from patchloom.data.images import open_image, pixels_or_error
-from patchloom.data.photos import Photos
 from patchloom.errors import MAX_TOKENS, InputError, check_limit
 from patchloom.feedback import few_notes, note, tracked
+from patchloom.reading.labelled.photos import Photos
 from patchloom.runtime.overlap import overlapped
 from patchloom.store.checkpoints import Checkpoint, open_checkpoint
 from patchloom.store.configs import EncoderConfig, Preprocessing, ViTConfig

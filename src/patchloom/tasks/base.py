@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -18,32 +18,36 @@ import torch
 from sklearn.base import BaseEstimator
 from torch import Tensor, nn
 
-from patchloom.data.dataset import Dataset
-from patchloom.data.feed import Feed
 from patchloom.data.grid import Signal
 from patchloom.data.lengths import Length, describe_length, to_samples
-from patchloom.data.readers.datasets import as_dataset, read_cases
-from patchloom.data.readers.files import find_recordings
-from patchloom.data.readers.long import long_columns
-from patchloom.data.readers.options import ReadOptions
-from patchloom.data.readers.paths import are_paths, is_path
-from patchloom.data.readers.pieces import read_pieces
-from patchloom.data.readers.recordings import piece_as_recording
+from patchloom.data.paths import are_paths, is_path
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
+from patchloom.data.watch import SensorWatch
 from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError, check_choice, check_count, check_positive, listed
 from patchloom.feedback import few_notes, note
 from patchloom.nn.weights import build_with
 from patchloom.patches import patch_grid
-from patchloom.runtime.live import LiveStream
+from patchloom.reading.files import find_recordings
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.labelled.datasets import as_dataset, read_cases
+from patchloom.reading.options import ReadOptions
+from patchloom.reading.pieces import read_pieces
+from patchloom.reading.recordings import piece_as_recording
+from patchloom.reading.roles import assign_roles
+from patchloom.reading.table import is_table
 from patchloom.runtime.overlap import overlapped
 from patchloom.runtime.steps import Stepper, Steps
 from patchloom.runtime.workers import anywhere, in_parts, spread
 from patchloom.store.configs import TOKENIZERS, TokenizerChoice, tokenizer_config
 from patchloom.store.folder import SavedModel, save_model, to_plain
+from patchloom.store.migrations import ADDED_IN_FORMAT_3
 from patchloom.store.state import as_array, digest, read_state
 from patchloom.store.tensors import read_arrays, reading
+from patchloom.streaming.feed import Feed
+from patchloom.streaming.layout import FIRST_ROWS
+from patchloom.streaming.live import LiveStream
 from patchloom.tasks.fitted import Fitted, seed_of
 from patchloom.tasks.loading import as_model
 from patchloom.tasks.occlusion import SensorExplanation, explain_recording
@@ -137,6 +141,18 @@ class SensorModel(Fitted, BaseEstimator):
         bare.init = None
         return BaseEstimator.__sklearn_clone__(bare).set_params(init=self.init)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds its weights on the CPU, so that it opens on any machine."""
+        state = dict(super().__getstate__())
+        if "network_" in state and next(self.network_.parameters()).device.type != "cpu":
+            state["network_"] = deepcopy(self.network_).cpu()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "network_" in state and self.device != "cpu":
+            self.network_ = self.network_.to(resolve_device(self.device if torch.cuda.device_count() > 1 else "auto"))
+
     def source(self) -> Any:
         """The fitted model that `init` is or names."""
         if self.init is None:
@@ -185,13 +201,16 @@ class SensorModel(Fitted, BaseEstimator):
 
     def reading(self) -> dict[str, Any]:
         """The options for reading later files as the training files were read."""
-        return self.schema_.read_options | {"assumed_rate": self.rate_}
+        schema, columns = self.schema_, getattr(self, "label_options_", {})
+        roles = dict.fromkeys(schema.channels if schema.named and not schema.coding else (), "channel")
+        roles |= {columns[name]: role for name, role in (("label", "label"), ("group", "key")) if name in columns}
+        return schema.read_options | {"assumed_rate": self.rate_, "trained_roles": roles}
 
     def cases(self, X: Any, **options: Any) -> Dataset:
         """Recordings or files to answer for, as a dataset. Files are read the way the training files were."""
         self.check_fitted()
-        if not are_paths(X):
-            return as_dataset(X)
+        if not are_paths(X) and (isinstance(X, Recording) or not is_table(X)):
+            return as_dataset(X, **self.reading() | options)
         return read_cases(X, self.label_options_.get("group"), **self.reading() | options)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -215,6 +234,7 @@ class SensorModel(Fitted, BaseEstimator):
     def identity(self) -> str:
         """The same only for models with the same weights and settings."""
         config, arrays = self._learned()
+        config = {name: _of_every_format(settings) for name, settings in config.items()}
         return digest(arrays | {"settings": as_array(json.dumps(config, default=to_plain).encode())}).tobytes().hex()
 
     def as_function(self) -> TorchFunction:
@@ -238,30 +258,57 @@ class SensorModel(Fitted, BaseEstimator):
     def rows_in_pieces(self, path: Path, steps: Steps | None = None, **options: Any) -> Iterator[pd.DataFrame]:
         """The rows of `annotate` for a file of any size, which is fed to a stream a piece at a time."""
         self.check_fitted()
-        live, reading = None, ReadOptions(**self.reading() | options)
+        live, reading, is_long = None, ReadOptions(**self.reading() | options), None
         for piece in read_pieces(path, reading):
-            if not isinstance(piece, Recording) and long_columns(piece, reading, str(path)):
-                piece = piece_as_recording(piece, reading, path)
+            if is_long is None:
+                is_long = not isinstance(piece, Recording) and bool(assign_roles(piece, reading, live=True).variable)
+            piece = piece_as_recording(piece, reading) if is_long else piece
             if live is None:  # a recording's channels are chosen already
                 chosen = (
-                    {"rate": piece.rate, "channels": None, "exclude": None, "time": None}
+                    {
+                        "rate": piece.rate,
+                        "channels": None,
+                        "exclude": None,
+                        "time": None,
+                        "variable": None,
+                        "value": None,
+                    }
                     if isinstance(piece, Recording)
                     else {}
                 )
-                live = self._live(steps or self._stepping(), None, None, not chosen, **options | chosen)
+                live = self._live(
+                    steps or self._stepping(),
+                    None,
+                    None,
+                    not chosen,
+                    max(FIRST_ROWS + 1, len(piece)),
+                    **options | chosen,
+                )
             yield live.push(piece)
         yield from [] if live is None else [live.flush()]
 
-    def _live(self, steps: Steps, count: int | None, state: Any, from_text: bool = False, **options: Any) -> LiveStream:
+    def _live(
+        self,
+        steps: Steps,
+        count: int | None,
+        state: Any,
+        from_text: bool = False,
+        first_rows: int = FIRST_ROWS,
+        **options: Any,
+    ) -> LiveStream:
         if count is not None:
             check_count("count", count)
         reading = ReadOptions(**self.reading() | options)
-        settings = json.dumps([self.identity(), asdict(reading), count, steps.hop], default=to_plain)
-        feed = Feed(self.schema_, reading, steps.longest_gap, count, from_text)
-        live = LiveStream(feed, Stepper(steps, count), digest({"settings": as_array(settings.encode())}))
+        settings = json.dumps([self.identity(), _of_every_format(asdict(reading)), count, steps.hop], default=to_plain)
+        feed = Feed(self.schema_, reading, steps.longest_gap, count, from_text, first_rows)
+        identity = digest({"settings": as_array(settings.encode())})
+        live = LiveStream(feed, Stepper(steps, count), identity, None if steps.watches else self._watch())
         if state is not None:
             live.restore(read_state(state), state)
         return live
+
+    def _watch(self) -> SensorWatch:
+        return SensorWatch(self.schema_.longest_missing, self.schema_.longest_flat, max(16, 8 * self.stride_))
 
     @classmethod
     def restore(cls, saved: SavedModel, device: str) -> Self:
@@ -279,7 +326,9 @@ class SensorModel(Fitted, BaseEstimator):
         return model
 
     def _check_restored(self) -> None:
-        counts = {len(self.schema_.mean), len(self.schema_.spread), self.architecture_["channels"]}
+        schema = self.schema_
+        lists: list[list[Any]] = [schema.mean, schema.spread, schema.longest_missing, schema.longest_flat]
+        counts = {*map(len, lists), self.architecture_["channels"]}
         if counts != {len(self.channels_)}:
             raise ValueError("its channels do not match its network")
 
@@ -383,6 +432,10 @@ class SensorModel(Fitted, BaseEstimator):
         with few_threads(1) as threads:
             apart = threads > 1 and len(batches) > 1 and device.type == "cpu"
             return np.concatenate(list(overlapped(answer, batches, threads) if apart else map(answer, batches)))
+
+
+def _of_every_format(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in ADDED_IN_FORMAT_3}
 
 
 def _call(shared: tuple[SensorModel, str], X: Any) -> Any:

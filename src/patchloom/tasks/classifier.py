@@ -8,15 +8,17 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from torch import Tensor
 from torch.nn import functional
 
-from patchloom.data.dataset import Dataset, label_key
+from patchloom.data.labels import label_key, spelled_as
 from patchloom.data.splits import hold_out
 from patchloom.data.windows import Corpus, Windows
 from patchloom.feedback import note
 from patchloom.nn.readout import KernelReadout
 from patchloom.nn.window_model import WindowTransformer
+from patchloom.reading.labelled.dataset import Dataset
 from patchloom.tasks.event_windows import blended
 from patchloom.tasks.fitted import classes_of
 from patchloom.tasks.windowed import WindowModel
@@ -62,12 +64,19 @@ class Classifier(ClassifierMixin, WindowModel):
 
     def predict_proba(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """Calibrated probabilities, (cases, classes), in the order of `classes_`."""
-        return self._on_workers("predict_proba", X, executor) if executor else self._per_case(X, self._answers)
+        return self._on_workers("predict_proba", X, executor) if executor else self._predicted(X)
 
     def predict(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """A label for each case."""
         best = self.predict_proba(X, executor).argmax(1)
         return self.classes_[best]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy, for a label of each case or of each row of a table."""
+        right = spelled_as(pd.Series(np.ravel(y)), self.class_list_).to_numpy()
+        return float(
+            accuracy_score(right.tolist(), self.classes_[self._predicted(X, y).argmax(1)], sample_weight=sample_weight)
+        )
 
     def _check_restored(self) -> None:
         super()._check_restored()
@@ -138,11 +147,8 @@ class Classifier(ClassifierMixin, WindowModel):
         if held_out is not None and checked_spread:  # logits grow in the rest of training, faster than accuracy does
             spread = float(self._outputs(self._embed_windows(held_out.windows)).std(1).mean())
             self.sharpness_ *= checked_spread / max(spread, checked_spread)
-        small = (
-            len(windows) <= _FEW_WINDOWS
-            and len(windows) * self.window_ * len(self.channels_) <= _FEW_SAMPLES
-            and len(self.channels_) <= 256
-        )
+        count, channels = self._windows_in_all(data), len(self.channels_)
+        small = count <= _FEW_WINDOWS and count * self.window_ * channels <= _FEW_SAMPLES and channels <= 256
         if small and not (self.causal or self.schema_.coding or run.stopped):
             self._blend_readout(everything, early, held_out, checked, random)
 

@@ -11,25 +11,30 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from patchloom.data.dataset import Dataset
 from patchloom.data.grid import Signal
 from patchloom.data.lengths import Length, describe_length
 from patchloom.data.normal import mask_glitches, short_term_spread
-from patchloom.data.readers.options import ReadOptions
-from patchloom.data.readers.pieces import is_large
-from patchloom.data.readers.recordings import as_recording, as_recordings
+from patchloom.data.paths import are_paths
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
+from patchloom.data.watch import STATES
 from patchloom.data.windows import Corpus
 from patchloom.errors import InputError, listed
 from patchloom.feedback import few_notes, note
 from patchloom.nn.next_patch import NextPatchTransformer
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.labelled.datasets import read_faults
+from patchloom.reading.options import ReadOptions
+from patchloom.reading.pieces import is_large
+from patchloom.reading.recordings import as_recording, as_recordings
+from patchloom.reading.table import is_table
 from patchloom.runtime.profile import Profile, spread_of_steps
 from patchloom.runtime.steps import Columns, Memory, Stepper, Steps
 from patchloom.runtime.traits import AMPLITUDE, SHAPE, WARM_UP, Traits, traits_of
 from patchloom.store.configs import TokenizerChoice
-from patchloom.tasks.alarms import events, normal_starts
+from patchloom.tasks.alarms import normal_starts
 from patchloom.tasks.base import SensorModel, fingerprint, joined_rows
+from patchloom.tasks.events import STOPPED_SCORE, events
 from patchloom.training.devices import few_threads, resolve_device
 from patchloom.training.next_patch import automatic_steps, train_next_patch
 from patchloom.training.thresholds import Tolerance
@@ -122,16 +127,18 @@ class AnomalyDetector(SensorModel):
     def fit(self, X: Any, y: None = None) -> Self:
         """Train on normal running: a table, a file, a recording or a (channels, time) array, or a list of them.
 
-        The last quarter of each is held out of the network's training, to set the threshold.
+        Each counts up to its first labelled fault. The last quarter of that is held out of the network's training,
+        to set the threshold.
         """
         if y is not None:
             raise InputError("an AnomalyDetector learns from normal running alone; pass no y")
         with self._fitting() as (run, random):
-            recordings = _normal_recordings(X, ReadOptions(rate=self.rate))
+            recordings = _normal_recordings(X, {"rate": self.rate}, {})
             if (source := self.source()) is not None:
                 self._inherit(source, recordings)
             else:
                 self.schema_ = replace(Schema.of(recordings, self.align == "native"), causal=True)
+                self.schema_.name_odd_ones(recordings)
                 lengths = [len(own) * (self.rate_ / own.rate if self.rate_ and own.rate else 1) for own in recordings]
                 self._choose_layers(round(sum(lengths)), round(max(lengths)), self.rpm or getattr(X, "rpm", None))
             tolerance = self._tolerance()
@@ -153,7 +160,7 @@ class AnomalyDetector(SensorModel):
         """Adopt the normal running of another machine or operating point, in place of the old. Nothing is trained."""
         self.check_fitted()
         tolerance = self._tolerance()
-        corpus, schema, units = self._normal_corpus(_normal_recordings(normal, ReadOptions(**self.reading())))
+        corpus, schema, units = self._normal_corpus(_normal_recordings(normal, self.reading(), self.label_options_))
         cuts = np.zeros(len(corpus.signals), np.int64)
         self._measure(self.network_, _scaling(schema, units, self.network_), corpus, cuts, tolerance)
         self.schema_, self.units_ = schema, units
@@ -238,12 +245,13 @@ class AnomalyDetector(SensorModel):
         return max(1, min(2**19 // self.patch_, 2**13) // len(self.channels_))
 
     def stepping_by_channel(self) -> Steps:
-        """With a `score_<name>` column for each channel."""
+        """With the columns `score_<name>` and `state_<name>` for each channel."""
         return self._stepping(by_channel=True)
 
     def _stepping(self, by_channel: bool = False) -> Steps:
         network, profile, threshold = self.network_, Profile.from_dict(self.profile_), self.threshold_
         scaled, names = _scaling(self.schema_, self.units_, network), np.array([*self.channels_, None], object)
+        watch, states = self._watch(), np.array(STATES, object)
 
         def answer(samples: np.ndarray, steps: int, memory: Memory) -> Columns:
             traits = _traits(network, scaled(samples), memory)
@@ -253,7 +261,11 @@ class AnomalyDetector(SensorModel):
             channel, empty = channels.argmax(1).ravel(), present == 0
             if empty.any():  # no data is no answer, never "normal"
                 level[empty], shape[empty], channel[empty] = np.nan, np.nan, -1
-            score = np.maximum(level, shape)
+            score, sensor = np.maximum(level, shape), np.zeros(len(level), np.int64)
+            if (stopped := watch.states(samples, memory.arrays, stride)) is not None:
+                sensor, found = stopped.max(1).ravel(), stopped.argmax(1).ravel()
+                channel = np.where((sensor > 0) & (score <= STOPPED_SCORE * threshold), found, channel)
+                score = np.where(sensor > 0, np.maximum(score, STOPPED_SCORE * threshold), score)
             columns = {
                 "score": score,
                 "alarm": pd.arrays.BooleanArray(score > threshold, empty),
@@ -262,13 +274,16 @@ class AnomalyDetector(SensorModel):
                 "shape": shape,
                 "present": present,
                 "warming_up": traits.warming_up.ravel(),
+                "sensor": states[sensor],
             }
             if by_channel:
                 columns |= {f"score_{name}": channels[:, index].ravel() for index, name in enumerate(names[:-1])}
+                stopped = np.zeros(channels.shape, np.int64) if stopped is None else stopped
+                columns |= {f"state_{name}": stopped[:, index].ravel() for index, name in enumerate(names[:-1])}
             return columns
 
-        stride = self.stride_
-        return Steps(answer, stride, stride, stride, self._longest_gap, self._most_steps(), network.taper.device, True)
+        stride, device = self.stride_, network.taper.device
+        return Steps(answer, stride, stride, stride, self._longest_gap, self._most_steps(), device, True, watches=True)
 
     def signal_of(self, recording: Any) -> Signal:
         self.check_fitted()
@@ -277,13 +292,14 @@ class AnomalyDetector(SensorModel):
             raise InputError(
                 f"{signal.recording.source} has {len(signal):,} samples, fewer than one step of {self.stride_:,}"
             )
-        self.schema_.check_scale(signal.values.T)
+        self.schema_.check_scale(signal.values.T, only_units=True)
         return signal
 
     def annotate(self, recording: Any) -> pd.DataFrame:
         """A row for each whole step: `start`, `end`, `score`, `alarm`, and the `channel` that scored highest.
 
-        `score` is the larger of `level` and `shape`. `present` is the share of the step's samples that hold data.
+        `score` is the larger of `level` and `shape`, and alarms too where `sensor` is "dead" or "stuck". `present` is
+        the share of the step's samples that hold data.
         """
         if is_large(recording):
             return joined_rows(self.rows_in_pieces(Path(recording)))
@@ -304,7 +320,11 @@ class AnomalyDetector(SensorModel):
                 Stepper(steps).whole(self.signal_of(as_recording(recording, ReadOptions(**self.reading() | options))))
             ]
         for rows in tables:
-            loud.append(rows.set_axis(rows.index + count)[rows["alarm"].to_numpy(bool, na_value=False)])
+            loud.append(
+                rows.set_axis(rows.index + count)[
+                    rows["alarm"].to_numpy(bool, na_value=False) | rows["sensor"].notna().to_numpy()
+                ]
+            )
             count += len(rows)
         return events(pd.concat([rows for rows in loud if len(rows)] or loud[-1:]), self.channels_, self.threshold_)
 
@@ -322,9 +342,11 @@ class AnomalyDetector(SensorModel):
         return self.sample_scores(X)[0]
 
     def predict(self, X: Any, executor: Executor | None = None) -> Any:
-        """For each sample, whether its score is over `threshold_`."""
+        """For each sample, True if its score is over `threshold_`, or if it has none: no data is never normal."""
         scores = self.anomaly_score(X, executor)
-        return [own > self.threshold_ for own in scores] if isinstance(scores, list) else scores > self.threshold_
+        return (
+            [~(own <= self.threshold_) for own in scores] if isinstance(scores, list) else ~(scores <= self.threshold_)
+        )
 
     def sample_scores(self, recording: Any) -> tuple[np.ndarray, np.ndarray, bool]:
         """Each row's score, the step that gave it, and whether the recording was trained on."""
@@ -341,11 +363,17 @@ class AnomalyDetector(SensorModel):
         return scores[step], step, fingerprint(signal.values, self.history_) in self.seen_
 
 
-def _normal_recordings(data: Any, options: ReadOptions) -> list[Recording]:
+def _normal_recordings(data: Any, options: dict[str, Any], labelling: dict[str, Any]) -> list[Recording]:
+    """Files and tables are read as `fit detect` reads them, so that what they label as a fault is not learned."""
+    if isinstance(data, list | tuple) and not are_paths(data) and any(map(is_table, data)):
+        with few_notes():
+            return [recording for item in data for recording in _normal_recordings(item, options, labelling)]
+    if are_paths(data) or (is_table(data) and not isinstance(data, Recording)):
+        data = read_faults(data, labelling.get("label"), labelled=False, **options)
     if isinstance(data, Dataset):
-        lengths = normal_starts(data)
+        lengths = normal_starts(data, labelling.get("normal"))
         data = [recording.head(length) for recording, length in zip(data.recordings, lengths, strict=True) if length]
-    return as_recordings(data, options)
+    return as_recordings(data, ReadOptions(**options))
 
 
 def _scaling(schema: Schema, units: list[float], network: NextPatchTransformer) -> Callable[..., Tensor]:

@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
-from patchloom.data.dataset import Dataset, label_key, label_runs, one_per_case
-from patchloom.data.photos import Photos, as_photos
-from patchloom.data.readers.datasets import as_dataset, read_dataset, read_faults
-from patchloom.data.readers.options import ReadOptions, as_list
-from patchloom.data.readers.paths import are_paths
-from patchloom.data.readers.recordings import as_recordings
+from patchloom.data.labels import label_key, label_runs, one_per_case, spelled_as, spelling_key
+from patchloom.data.paths import are_paths
 from patchloom.errors import InputError, listed
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.labelled.datasets import as_dataset, read_dataset, read_faults
+from patchloom.reading.labelled.photos import Photos, as_photos
+from patchloom.reading.options import ReadOptions, as_list
+from patchloom.reading.recordings import as_recordings
 from patchloom.tasks.alarms import evaluate_detector
 from patchloom.tasks.loading import as_model
 from patchloom.tasks.scores import Evaluation, score_answers
@@ -39,6 +40,8 @@ def evaluate(model: Any, data: Any, y: Any = None, groups: Any = None, **options
     if model.kind == "detector":
         from_files = y is None and are_paths(data)
         options = {key: value for key, value in model.label_options_.items() if from_files or key == "normal"} | options
+        if y is None and isinstance(data, pd.DataFrame) and (label := model.label_options_.get("label")) in data:
+            options = {"label": label} | options
         if from_files:  # files with no such column hold normal running, unless the caller named it
             options["labelled"] = options.get("label") != model.label_options_.get("label")
         normal = as_list(options.pop("normal", None)) or None
@@ -47,9 +50,10 @@ def evaluate(model: Any, data: Any, y: Any = None, groups: Any = None, **options
         raise InputError(f"normal is for a detector, but this is a {model.kind}")
     if y is None and (are_paths(data) or isinstance(data, pd.DataFrame)):
         data = read_dataset(data, **model.label_options_ | options)
+    reading = {key: value for key, value in options.items() if key not in ("label", "group", "classes", "background")}
     if model.kind == "pretrained":
-        return model.reconstruction(as_dataset(data, y, groups))
-    answers, notes = answers_and_notes(model, as_dataset(data, y, groups))
+        return model.reconstruction(as_dataset(data, y, groups, **reading))
+    answers, notes = answers_and_notes(model, as_dataset(data, y, groups, **reading))
     return score_windows(model, answers, notes)
 
 
@@ -81,12 +85,21 @@ def answers_and_notes(model: Any, data: Dataset, own_split: bool = False) -> tup
     data.check_labelled()
     answers, seen = model.window_answers(data)
     notes = []
-    if groups := sorted(set(map(label_key, answers["group"].dropna().unique())) & set(model.groups_)):
+    trained = set(map(spelling_key, model.groups_))
+    groups = sorted(label_key(group) for group in answers["group"].dropna().unique() if spelling_key(group) in trained)
+    numbered = "group" in model.label_options_ and all(map(str.isdecimal, groups))
+    if groups and (seen or not numbered):
         notes.append(f"group {listed(groups)} was seen in training, so this score says little about new ones")
+    elif groups:  # a file of other machines often numbers them from 1 again
+        notes.append(
+            f"the training data also has a group {listed(groups, 5)}; if those are the same machines or people, "
+            "this score says little about new ones"
+        )
     elif seen and not own_split:
         notes.append(f"{seen:,} of these {len(data.recordings):,} recordings were trained on, so this score flatters")
     if model.kind == "regressor":
         return answers.assign(baseline=model.target_mean_), notes
+    answers["truth"] = spelled_as(answers["truth"], model.class_list_)
     if unknown := sorted(set(map(label_key, answers["truth"].unique())) - set(map(label_key, model.classes_))):
         notes.append(f"class {listed(unknown)} was not in the training data, and counts as wrong")
     return answers.assign(baseline=model.class_list_[np.argmax(model.class_counts_)]), notes
@@ -105,6 +118,7 @@ def score_windows(model: Any, answers: pd.DataFrame, notes: list[str]) -> Evalua
 
 
 def _evaluate_images(model: "ImageModel", photos: Photos) -> Evaluation:
+    model.check_single_label("evaluate")
     indices = {label: model.class_index(label_key(label)) for label in photos.table["label"].unique()}
     truth = pd.Series(model.classes_[photos.table["label"].map(indices)])
     table = model.annotate(photos.items)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchloom.data.dataset import Dataset
 from patchloom.data.events import Coding, extent
 from patchloom.data.lengths import Length, duration_seconds
 from patchloom.data.windows import Windows
@@ -15,6 +14,7 @@ from patchloom.feedback import note
 from patchloom.nn.event_model import EventTransformer
 from patchloom.nn.norms import hold_last
 from patchloom.nn.tokenizers.events import BinTokenizer, EventTokenizer
+from patchloom.reading.labelled.dataset import Dataset
 from patchloom.training.devices import few_threads
 
 EVENT_TOKENIZERS = ("bins", "events")

@@ -44,7 +44,9 @@ def explain_photo(model: "ImageModel", image: Any, label: Any) -> Explanation:
         raise InputError(f"explain takes one image, not {len(items):,}")
     photo, settings = open_image(items[0]), model.checkpoint.preprocessing
     index, probability = None if label is None else model.class_index(label), None
-    if model.checkpoint.labels:
+    if model.checkpoint.problem == "regression":
+        index = index or 0
+    elif model.checkpoint.labels:
         chances = model.predict_proba(photo)[0]  # the answer that `predict` gives is the one to explain
         index = int(chances.argmax()) if index is None else index
         probability = float(chances[index])

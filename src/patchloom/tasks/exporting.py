@@ -110,10 +110,14 @@ def _photos(model: Any) -> _Export:
 
     def function(pixels: Tensor) -> tuple[Tensor, ...]:
         embedding, logits = network(pixels).tensor_split([encoder.width], 1)
-        return (logits.softmax(1), embedding) if checkpoint.labels else (embedding,)
+        answer = logits.softmax(1) if checkpoint.problem == "single_label" else logits
+        answer = logits.sigmoid() if checkpoint.problem == "multi_label" else answer
+        return (answer, embedding) if checkpoint.labels else (embedding,)
 
     examples = np.random.default_rng(0).integers(256, size=(3, *checkpoint.preprocessing.size, 3), dtype=np.uint8)
-    outputs = ["probabilities", "embeddings"][not checkpoint.labels :]
+    outputs = ["values" if checkpoint.problem == "regression" else "probabilities", "embeddings"][
+        not checkpoint.labels :
+    ]
     framing = {name: asdict(checkpoint.preprocessing)[name] for name in ("size", "resize", "resample")}
     return _Export(_Function(network, function), "pixels", outputs, examples, {"classes": checkpoint.labels, **framing})
 

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from patchloom.data.calendars import calendar_features, cycles_within
-from patchloom.data.dataset import label_key
 from patchloom.data.grid import Signal
-from patchloom.data.readers.options import as_list, require_channels
+from patchloom.data.labels import label_key
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus, Windows, columns_of
 from patchloom.errors import InputError, check_limit, check_memory, listed
 from patchloom.feedback import note
+from patchloom.reading.options import as_list, require_channels
 from patchloom.training.effects import Effects
 
 _MOST_KNOWN, _MOST_READ = 128, 2048  # the linear solves are cubic in these
@@ -93,7 +93,7 @@ class Roles:
         return replace(self, spreads={name: spread.tolist() for name, spread in spreads.items()})
 
     def _spread(self, schema: Schema, values: np.ndarray) -> np.ndarray:
-        return schema.measured(values.T, quietly=True).scale[self.read]
+        return schema.measured(values.T, only_moments=True).scale[self.read]
 
     def gain(self, schema: Schema, values: np.ndarray, series: Any = None) -> np.ndarray:
         """(read, 1): how much larger a series is than the model's usual. A new one is measured by its `values`."""

@@ -11,19 +11,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from patchloom.data.dataset import segments_of
 from patchloom.data.lengths import Length, to_samples
 from patchloom.data.periods import dominant_periods, patch_for
-from patchloom.data.readers.options import ReadOptions
-from patchloom.data.readers.recordings import as_recordings
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError, check_memory
 from patchloom.nn.patchtst import BlendedForecast, CovariateForecast, PatchTST
-from patchloom.runtime.live import LiveStream
+from patchloom.reading.labelled.dataset import segments_of
+from patchloom.reading.options import ReadOptions
+from patchloom.reading.recordings import as_recordings
 from patchloom.runtime.steps import Columns, Memory, Steps
 from patchloom.store.configs import TokenizerChoice
+from patchloom.streaming.live import LiveStream
 from patchloom.tasks.backtests import backtest
 from patchloom.tasks.base import SensorModel, TorchFunction
 from patchloom.tasks.forecast_inputs import Cases, Roles
@@ -172,7 +172,8 @@ class Forecaster(SensorModel):
         with self._fitting() as (run, random):
             recordings, source = self.history_in(X), self.source()
             if source is None:
-                self.schema_ = Schema.of(recordings)
+                self.schema_ = replace(Schema.of(recordings), holds=True)
+                self.schema_.name_odd_ones(recordings)
             else:
                 self._inherit(source, recordings, "horizon", "context")
             roles = Roles.of(self.channels_, self.targets, self.known)

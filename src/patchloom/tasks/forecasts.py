@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from patchloom.data.dataset import label_key
 from patchloom.data.grid import Signal
-from patchloom.data.readers.options import ReadOptions, find_column
-from patchloom.data.readers.paths import is_path
-from patchloom.data.readers.recordings import as_recording, as_recordings
-from patchloom.data.readers.tables import is_table
+from patchloom.data.labels import label_key
+from patchloom.data.paths import is_path
 from patchloom.data.recording import Recording, as_floats
 from patchloom.errors import InputError, listed
 from patchloom.feedback import few_notes, note
+from patchloom.reading.options import ReadOptions, find_column
+from patchloom.reading.recordings import as_recording, as_recordings
+from patchloom.reading.table import is_table
 from patchloom.tasks.forecast_inputs import calendar_of, known_future
 
 if TYPE_CHECKING:

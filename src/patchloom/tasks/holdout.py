@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +10,14 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from patchloom.data.dataset import Dataset
 from patchloom.data.lengths import describe_length
-from patchloom.data.photos import Photos
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.splits import Split, folds, hold_out, hold_out_groups, in_groups
 from patchloom.errors import InputError, check_positive, listed
+from patchloom.feedback import collected_notes
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.labelled.photos import Photos
 from patchloom.tasks.alarms import evaluate_detector, faulty, normal_starts
 from patchloom.tasks.evaluation import answers_and_notes, evaluate, score_windows
 from patchloom.tasks.scores import Evaluation, score_answers
@@ -83,7 +85,7 @@ class Fitter:
             fixed = {"window": f"{window / rate!r}s"} if self.template.window == "auto" else {}
         tables, notes = [], _lone_classes(data) if self.template.kind == "classifier" else []
         for done, split in enumerate(splits):
-            model = self._fit(data.with_segments(split.train), len(splits) - done + protocol.refits, **fixed)
+            model = self._fit(data.part(split.train), len(splits) - done + protocol.refits, **fixed)
             answers, caveats = answers_and_notes(model, data.with_segments(split.test), own_split=True)
             tables.append(answers)
             notes += caveats
@@ -93,8 +95,10 @@ class Fitter:
         answers = pd.concat(tables, ignore_index=True)
         if self.template.kind == "classifier" and (untested := set(data.labels) - set(answers["truth"])):
             notes.append(f"class {listed(sorted(untested))} has no test data, so the score says nothing of it")
-        if splits[0].by != "group" and not model.whole_cases_:
-            notes.append("no group was held out, so this score may not carry over to other machines or people")
+        if splits[0].by != "group":
+            notes.append(
+                "no group was held out, so this score may not carry over to other machines or people; give group"
+            )
         result = replace(score_windows(model, answers, notes), split=_describe(data, splits, window, rate))
         if protocol.refits:
             self._fit(data, 1, **fixed)
@@ -201,7 +205,9 @@ class Fitter:
             result = evaluate_detector(self._fit(heads(lengths), 1, **settings), test, normal)
             return replace(result, split="the test data given")
         starts = [round(length * (1 - _TEST_SHARE)) for length in lengths]
-        result = evaluate_detector(self._fit(heads(starts), 1 + self.protocol.refits, **settings), data, normal, starts)
+        with collected_notes() if self.protocol.refits else nullcontext():  # what is true of the saved model is said
+            model = self._fit(heads(starts), 1 + self.protocol.refits, **settings)
+        result = evaluate_detector(model, data, normal, starts)
         if self.protocol.refits:
             self._fit(heads(lengths), 1, **settings)
         after = ", and all from the first fault on" if lengths != list(map(len, data.recordings)) else ""

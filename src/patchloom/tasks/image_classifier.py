@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 
-from patchloom.data.photos import as_photos
 from patchloom.errors import InputError, check_choice, check_positive, listed
 from patchloom.feedback import note
+from patchloom.reading.labelled.photos import as_photos
 from patchloom.runtime.graphs import has_bf16
 from patchloom.store.checkpoints import KIND, Checkpoint
 from patchloom.tasks.backbones import SCRATCH, Prepared, open_backbone, prepare

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from patchloom.data.images import as_images, pixels_or_error
-from patchloom.data.readers.paths import is_path
+from patchloom.data.paths import is_path
 from patchloom.errors import InputError, check_count, listed
 from patchloom.feedback import tracked
 from patchloom.runtime.photos import Outcome, PhotoRunner
@@ -41,11 +41,7 @@ class ImageModel:
     def __init__(self, checkpoint: Checkpoint, precision: str = "auto", device: str = "auto") -> None:
         self.checkpoint, self.precision = checkpoint, precision
         self.progress: bool | None = None
-        self.device = "cpu"
-        if device != "cpu" and (device != "auto" or _may_have_gpu()):
-            from patchloom.training.devices import resolve_device
-
-            self.device = str(resolve_device(device))
+        self.device = _resolved(device)
 
     def __repr__(self) -> str:
         return f"ImageModel({self.checkpoint.name!r}, precision={self.precision!r}, device={self.device!r})"
@@ -56,12 +52,29 @@ class ImageModel:
         return np.array(labels, object if not labels or isinstance(labels[0], str) else None)
 
     def predict(self, images: Any, executor: Executor | None = None) -> np.ndarray:
-        """A label for each image."""
-        return self.classes_[self.predict_logits(images, executor).argmax(1)]
+        """A label for each image. A multi-label model gives (images, classes) booleans, and a regression values."""
+        logits = self.predict_logits(images, executor)
+        if self.checkpoint.problem == "regression":
+            return logits[:, 0] if logits.shape[1] == 1 else logits
+        return logits > 0 if self.checkpoint.problem == "multi_label" else self.classes_[logits.argmax(1)]
 
     def predict_proba(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         """(images, classes), in the order of `classes_`."""
-        return softmax(self.predict_logits(images, executor))
+        if self.checkpoint.problem == "regression":
+            raise InputError(f"{self.checkpoint.name} is a regression, so it has no probabilities; use predict")
+        return self._probabilities(self.predict_logits(images, executor))
+
+    def _probabilities(self, logits: np.ndarray) -> np.ndarray:
+        if self.checkpoint.problem == "multi_label":
+            return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+        return softmax(logits)
+
+    def check_single_label(self, doing: str) -> None:
+        if self.checkpoint.problem != "single_label":
+            raise InputError(
+                f"{doing} goes by one label for each photo, but {self.checkpoint.name} is a "
+                f"{self.checkpoint.problem} model"
+            )
 
     def predict_logits(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         self._check_head()
@@ -85,6 +98,9 @@ class ImageModel:
             return {"path": "string", "embedding": "vector", "error": "string"}
         self._check_head()
         check_count("top_k", top_k)
+        if self.checkpoint.problem == "regression":
+            names = [f"value_{label}" for label in self.checkpoint.labels] if self.checkpoint.labels[1:] else ["value"]
+            return {"path": "string", **dict.fromkeys(names, "float64"), "error": "string"}
         label = {int: "int64", float: "float64", bool: "bool"}.get(type(self.checkpoint.labels[0]), "string")
         best = {"label": label, "class_index": "int64", "probability": "float64"}
         ranks = range(2, min(top_k, len(self.checkpoint.labels)) + 1)
@@ -103,7 +119,9 @@ class ImageModel:
                 return tuple((dict.fromkeys(columns) | {"path": path, "error": str(output)}).values())
             if embed:
                 return path, output[: self._width], None
-            chances = softmax(output[self._width :])
+            if self.checkpoint.problem == "regression":
+                return path, *output[self._width :].tolist(), None
+            chances = self._probabilities(output[self._width :])
             ranked = np.argsort(-chances, kind="stable")[:top_k].tolist()
             cells = [cell for index in ranked for cell in (labels[index], index, float(f"{chances[index]:.6g}"))]
             return path, *cells[:3], None, *cells[3:]
@@ -169,6 +187,11 @@ class ImageModel:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("module", "_runner")}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            state, device=_resolved("cpu" if state["device"] == "cpu" else "auto")
+        )  # there may be no GPU here
+
     @cached_property
     def _runner(self) -> PhotoRunner:
         return PhotoRunner(self.checkpoint, self.precision, self.device)
@@ -205,6 +228,14 @@ class ImageModel:
 def _outcomes(model: ImageModel, items: list[Any]) -> list[Outcome]:
     model.progress = False
     return list(model.outcomes(items))
+
+
+def _resolved(device: str) -> str:
+    if device == "cpu" or (device == "auto" and not _may_have_gpu()):
+        return "cpu"
+    from patchloom.training.devices import resolve_device
+
+    return str(resolve_device(device))
 
 
 def _may_have_gpu() -> bool:

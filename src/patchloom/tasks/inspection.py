@@ -1,5 +1,6 @@
 """`inspect`: what a recording holds, and a patch that would suit it."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,16 +8,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from patchloom.data.account import Account
 from patchloom.data.events import are_sparse
 from patchloom.data.grid import GAP_STEPS
 from patchloom.data.lengths import describe_duration, describe_length, describe_rate
+from patchloom.data.paths import is_path
 from patchloom.data.periods import dominant_periods
-from patchloom.data.readers.options import ReadOptions
-from patchloom.data.readers.pieces import is_large, read_pieces
-from patchloom.data.readers.recordings import as_recording, piece_as_recording
 from patchloom.data.recording import Recording, Stream
-from patchloom.errors import check_positive
+from patchloom.errors import check_positive, listed
 from patchloom.feedback import few_notes
+from patchloom.reading.files import find_recordings, holds_traces, read_table
+from patchloom.reading.options import ReadOptions, require_column
+from patchloom.reading.pieces import is_large, read_pieces
+from patchloom.reading.recordings import as_recording, unless_manifest
+from patchloom.reading.table import Table, as_table, is_table
+from patchloom.reading.tables import table_parts
 
 _TOKEN_BUDGET = 512  # in one window
 
@@ -69,6 +75,7 @@ class Inspection:
     seconds: float | None
     annotations: dict[str, int]
     suggestion: Suggestion
+    account: Account  # what became of every column, and of the rows that were skipped
     head: Recording = field(repr=False)  # all of it, or the first piece of a large file
 
     def to_dict(self) -> dict[str, Any]:
@@ -78,6 +85,7 @@ class Inspection:
             "channels": list(map(asdict, self.channels)),
             **plain,
             "suggestion": asdict(self.suggestion),
+            **self.account.to_dict(),
         }
 
     def __str__(self) -> str:
@@ -104,6 +112,7 @@ class Inspection:
             f"{self.path}: {lasting}" + (f" from {self.start}" if self.start else ""),
             table.to_string(index=False, max_rows=80),
         ]
+        lines += _account_lines(self.account)
         if self.annotations:
             lines.append(
                 "Annotations: "
@@ -130,14 +139,27 @@ class Inspection:
         plot_patches(self.head, self.suggestion.patch, Path(path))
 
 
-def inspect(source: Any, *, rpm: float | None = None, **options: Any) -> Inspection:
-    """Describe a recording, in bounded memory however large its file. Options are those of `read`."""
+def _account_lines(account: Account) -> list[str]:
+    columns: dict[tuple[str, str], list[str]] = {}
+    for name, role, reason, _ in account.columns:
+        columns.setdefault((role, reason), []).append(name or "(no name)")
+    lines = [f"  {role}: {listed(names, 40)}; {reason}" for (role, reason), names in columns.items()]
+    skipped = [f"  {rows:,}: {reason} ({first})" for rows, reason, first, _ in account.skipped]
+    return [*["Columns:"] * bool(lines), *lines, *["Rows left out:"] * bool(skipped), *skipped]
+
+
+def inspect(
+    source: Any, *, rpm: float | None = None, label: str | None = None, group: str | None = None, **options: Any
+) -> Inspection:
+    """Describe a recording, in bounded memory however large its file. Options are those of `read_dataset`.
+
+    Of a table with several devices or groups, it is the first.
+    """
     reading, channels = ReadOptions(**options), dict[str, Channel]()
-    pieces = read_pieces(Path(source), reading) if is_large(source) else [as_recording(source, reading)]
-    head, ends, rows, begin = None, dict[str, float](), 0, np.inf
+    head, ends, rows, begin, account = None, dict[str, float](), 0, np.inf, Account()
     with few_notes():
-        for piece in (piece_as_recording(each, reading, source) for each in pieces):
-            head, units, rows = head or piece, piece.units, rows + len(piece)
+        for piece, own in _first_device(source, reading, label, group):
+            head, units, rows, account = head or piece, piece.units, rows + len(piece), (account + own).summed()
             delay = 0.0 if piece.clock.origin is None or piece is head else head.clock.seconds(piece.clock.origin)
             for stream in piece.streams:
                 if new := [name for name in stream.names if name not in channels]:
@@ -157,7 +179,44 @@ def inspect(source: Any, *, rpm: float | None = None, **options: Any) -> Inspect
     start = None if head.clock.origin is None else str(head.clock.stamps(np.array([begin]))[0])
     marks = {} if head.annotations is None else head.annotations["label"].value_counts().to_dict()
     advice = _suggestion(head, [channels[name] for name in head.main.names], rows, rpm)
-    return Inspection(head.source, list(channels.values()), start, seconds, marks, advice, head)
+    return Inspection(head.source, list(channels.values()), start, seconds, marks, advice, account, head)
+
+
+def _first_device(
+    source: Any, options: ReadOptions, label: str | None, group: str | None
+) -> Iterator[tuple[Recording, Account]]:
+    """Its pieces, each with the account of all the rows that were read for it."""
+    files, text = (
+        find_recordings(source) if is_path(source) else [],
+        [name.casefold() for name in (label, group) if name],
+    )
+    if is_large(source):
+        pieces: Iterable[Recording | Table] = read_pieces(Path(source), options, text)
+    elif len(files) == 1 and not holds_traces(files[0]):
+        pieces = [unless_manifest(read_table(files[0], text), files[0])]
+    else:
+        pieces = [
+            as_table(source, "the data")
+            if is_table(source) and not isinstance(source, Recording)
+            else as_recording(source, options)
+        ]
+    first, others = None, Account()
+    for piece in pieces:
+        if isinstance(piece, Recording):
+            yield piece, piece.account
+            continue
+        labels = label and require_column("label", label, piece.names, piece.source)
+        groups = group and require_column("group", group, piece.names, piece.source)
+        parts = [part.recording for part in table_parts(piece, options, labels, groups)]
+        first = first or parts[0].source
+        for other in (part for part in parts if part.source != first):
+            which = other.source.removeprefix(piece.source).strip(" ()")
+            others = others.skipping(
+                max(map(len, other.streams)), "they are of other devices, which are read apart", which
+            ).summed()
+        for own in (part for part in parts if part.source == first):
+            yield own, own.account + others
+            others = Account()
 
 
 def _gaps(stream: Stream, delay: float, before: float | None) -> tuple[np.ndarray, float]:

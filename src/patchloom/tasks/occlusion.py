@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.dataset import label_key
 from patchloom.data.grid import Signal
-from patchloom.data.readers.options import ReadOptions
-from patchloom.data.readers.recordings import as_recording
+from patchloom.data.labels import label_key
 from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError, check_limit, listed
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.options import ReadOptions
+from patchloom.reading.recordings import as_recording
 from patchloom.runtime.steps import Stepper
 from patchloom.tasks.forecast_inputs import Cases, calendar_of
 
@@ -42,6 +43,10 @@ def explain_recording(model: Any, x: Any, label: Any = None) -> SensorExplanatio
         raise InputError("a model on bins or events cannot be explained")
     if label is not None and model.kind != "classifier":
         raise InputError(f"label is for a classifier, but this is a {model.kind}")
+    cases = x if isinstance(x, Dataset) else None
+    if cases is not None and len(cases.recordings) > 1:
+        raise InputError(f"one recording is explained at a time, but the data has {len(cases.recordings):,}")
+    x = x if cases is None else cases.recordings[0]
     if model.kind == "detector":
         return _alarms(model, model.signal_of(x))
     check_limit("channels to explain", len(model.channels_), _MOST_CHANNELS, "fit on fewer channels")
@@ -50,8 +55,8 @@ def explain_recording(model: Any, x: Any, label: Any = None) -> SensorExplanatio
     if model.kind == "forecaster" and model.roles.known:
         recording = model.roles.history(model.schema_, recording)
     signal = model.schema_.conform(recording, length)
-    whole = pd.DataFrame({"recording": [0], "start": 0, "end": len(signal.recording)})
-    windows = Corpus([signal]).windows(whole, length, getattr(model, "hop_", length), reach_end=True)
+    segments = (cases or Dataset([signal.recording])).segments
+    windows = Corpus([signal]).windows(segments, length, getattr(model, "hop_", length), reach_end=True)
     if not len(windows := windows[windows.share_present() > 0]):
         raise InputError(f"{signal.recording.source} holds no values")
     if model.kind == "forecaster":

@@ -102,6 +102,7 @@ def optimize(
     if check_positive("agreement", agreement) > 1:
         raise InputError(f"agreement is {agreement}; give a share between 0 and 1, such as 0.97")
     model = load_image_model(model)
+    model.check_single_label("optimize")
     original, width = model.checkpoint.unoptimized(), model.checkpoint.config.encoder.width
     if not graphs.is_available():
         raise InputError("optimize needs OpenVINO, which has no wheels for this platform")

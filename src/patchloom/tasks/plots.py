@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from patchloom.data.recording import Recording
 from patchloom.errors import check_picture_name
 from patchloom.store.atomic import publishing
+from patchloom.tasks.fonts import rendered
 
 _MOST_CHANNELS = 8
 _PATCHES = 16
@@ -21,7 +22,7 @@ _PATCHES = 16
 
 @contextmanager
 def plain_text() -> Iterator[None]:
-    """A name with $ in it stays text, and one in a script that the font lacks is no cause for warnings."""
+    """A name with $ in it stays text."""
     with rc_context({"text.parse_math": False}), warnings.catch_warnings(action="ignore", category=UserWarning):
         yield
 
@@ -31,7 +32,7 @@ def _drawing(path: Path, width: float, height: float) -> Iterator[Figure]:
     check_picture_name(path)
     with plain_text(), publishing(path) as draft:
         yield (figure := Figure((width, height), layout="constrained"))
-        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=100)
+        draft.write_bytes(rendered(figure, path.suffix[1:].lower(), 100))
 
 
 def _envelope(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,13 +7,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from patchloom.data.dataset import Dataset
 from patchloom.data.lengths import Length
-from patchloom.data.readers.datasets import as_dataset
 from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError
 from patchloom.nn.tokenizers.features import patch_features
 from patchloom.nn.window_model import WindowTransformer
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.labelled.datasets import as_dataset
 from patchloom.store.configs import AdaptiveConfig, TokenizerChoice, tokenizer_config
 from patchloom.tasks.base import SensorModel
 from patchloom.tasks.scores import Evaluation

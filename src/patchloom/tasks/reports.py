@@ -1,7 +1,6 @@
 """An evaluation as one HTML file that needs nothing else. Users' text is escaped, and the page may run no script."""
 
 import base64
-import io
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from patchloom.store.atomic import publishing
+from patchloom.tasks.fonts import rendered
 from patchloom.tasks.plots import draw_details, plain_text
 
 if TYPE_CHECKING:
@@ -41,8 +41,7 @@ def write_report(result: "Evaluation", path: Path, title: str) -> None:
     if result.details is not None:
         with plain_text():
             heading, figure = draw_details(result.details)
-            figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
-        encoded = base64.b64encode(picture.getvalue()).decode()
+            encoded = base64.b64encode(rendered(figure, "png", 110)).decode()
         parts.append(f'<h2>{heading}</h2><img alt="{heading}" src="data:image/png;base64,{encoded}">')
     parts += [table(name.replace("_", " ").capitalize(), rows) for name, rows in result.tables().items()]
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.dataset import label_key
+from patchloom.data.labels import label_key
 
 
 @dataclass

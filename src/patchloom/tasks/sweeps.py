@@ -12,10 +12,10 @@ import pandas as pd
 from sklearn.base import clone
 
 from patchloom.data.lengths import Length
-from patchloom.data.readers.datasets import as_dataset
-from patchloom.data.readers.options import as_list
 from patchloom.errors import InputError, check_positive
 from patchloom.feedback import note, tracked
+from patchloom.reading.labelled.datasets import as_dataset
+from patchloom.reading.options import as_list
 from patchloom.runtime.workers import spread
 from patchloom.tasks.holdout import Fitter, Protocol
 

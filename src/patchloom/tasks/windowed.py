@@ -13,20 +13,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from patchloom.data.dataset import Dataset, label_key
 from patchloom.data.events import Coding, are_sparse, extent
+from patchloom.data.labels import label_key
 from patchloom.data.lengths import Length, describe_duration
 from patchloom.data.periods import dominant_periods, patch_for
-from patchloom.data.readers.datasets import as_dataset
-from patchloom.data.readers.options import ReadOptions
-from patchloom.data.readers.pieces import is_large
-from patchloom.data.readers.recordings import as_recording
-from patchloom.data.recording import as_floats
-from patchloom.data.schema import Schema
+from patchloom.data.recording import Recording, as_floats
+from patchloom.data.schema import Schema, common_rate
 from patchloom.data.windows import Corpus, Windows
-from patchloom.errors import MAX_TOKENS, InputError, check_limit, check_memory, check_positive
-from patchloom.feedback import few_notes, note
+from patchloom.errors import MAX_TOKENS, InputError, check_limit, check_memory, check_positive, listed
+from patchloom.feedback import few_notes
 from patchloom.nn.window_model import WindowTransformer
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.labelled.datasets import as_dataset, has_a_case_per_row
+from patchloom.reading.labelled.screening import screened
+from patchloom.reading.options import ReadOptions
+from patchloom.reading.pieces import is_large
+from patchloom.reading.recordings import as_recording
+from patchloom.reading.table import is_table
 from patchloom.runtime.steps import Columns, Memory, Stepper, Steps
 from patchloom.runtime.traits import moving_count
 from patchloom.store.configs import TokenizerChoice
@@ -41,7 +44,7 @@ _LEARNING_RATE = 6e-3  # at a width of 64
 
 
 class WindowModel(SensorModel):
-    _state: ClassVar[tuple[str, ...]] = ("hop_", "whole_cases_", "groups_", "label_options_")
+    _state: ClassVar[tuple[str, ...]] = ("hop_", "whole_cases_", "groups_", "label_options_", "fitted_on_")
 
     _tokenizers = (*SensorModel._tokenizers, *EVENT_TOKENIZERS)
     _starts_from = ("pretrained", "classifier", "regressor")
@@ -49,6 +52,10 @@ class WindowModel(SensorModel):
     hop_: int
     whole_cases_: bool  # each case is about one window, as in the UEA archive
     groups_: list[str]
+    fitted_on_: (
+        dict[str, Any] | None
+    )  # of an array or a table with `y`: its `features`, and whether y was `per_instant`
+    _answers_at_end = False  # an answer is of its window's last sample, and not of all of it
 
     def __init__(
         self,
@@ -101,6 +108,11 @@ class WindowModel(SensorModel):
     @property
     def window_(self) -> int:
         return self.architecture_["window"]
+
+    @property
+    def n_features_in_(self) -> int:
+        """As scikit-learn counts them: the second axis of X, or else the channels."""
+        return self.fitted_on_["features"] if self.fitted_on_ else len(self.channels_)
 
     @property
     def _span(self) -> int:
@@ -187,7 +199,7 @@ class WindowModel(SensorModel):
             return source.window_, source.rate_
         if self.takes_events(data):
             return bins_for(data, self.window, self.patch)
-        rate = Schema.of(data.recordings).rate
+        rate = self._schema_for(data).rate
         rows, lengths, scale = data.segments, *_sizes(data, rate)
         spans = ((rows["end"] - rows["start"]) * scale).to_numpy()
         if (spans == lengths * scale).all() and spans.max() <= (16_384 if len(spans) >= 50 else 2048):
@@ -201,7 +213,15 @@ class WindowModel(SensorModel):
     def training_data(self, X: Any, y: Any = None, groups: Any = None) -> Dataset:
         data = as_dataset(X, y, groups).with_rate(self.rate)
         data.check_labelled()
-        return data
+        return data if data.whole else screened(data, self.kind == "classifier")
+
+    def _schema_for(self, data: Dataset, native: bool = False) -> Schema:
+        data = data.whole or data
+        rates = np.array([recording.rate or np.inf for recording in data.recordings])[data.segments["recording"]]
+        slow = pd.Series(rates < 0.9 * (common_rate(data.recordings) or 0))
+        # If the few slower files are most of a class, their bandwidth would give that class away.
+        lowest = self.kind == "classifier" and slow.any() and slow.groupby(data.labels).mean().max() > 0.5
+        return Schema.of(data.recordings, native, lowest)
 
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Train on a `Dataset`, on labelled files, or on cases with a label `y` (and a group) each.
@@ -237,13 +257,16 @@ class WindowModel(SensorModel):
                 self.schema_ = self.schema_.measured(windows.covered())
             seen = map(label_key, data.segments["group"].dropna().unique())
             self.groups_ = sorted({*seen, *(source.groups_ if source else ())})
-            self.label_options_ = data.read_options
+            self.label_options_, self.fitted_on_ = data.read_options, None
+            if y is not None and len(getattr(X, "shape", ())) > 1:
+                self.fitted_on_ = {"features": X.shape[1], "per_instant": is_table(X) and not has_a_case_per_row(X, y)}
             self._remember(corpus.signals, source)
             self._train(data, corpus, windows, labels, run, random)
         return self
 
     def _lay_out_patches(self, data: Dataset) -> None:
-        self.schema_ = replace(Schema.of(data.recordings, self.align == "native"), causal=bool(self.causal))
+        self.schema_ = replace(self._schema_for(data, self.align == "native"), causal=bool(self.causal))
+        self.schema_.name_odd_ones(data.recordings)
         window, rate = self.resolve_window(data)
         if window > 4 * (longest := _longest(data, rate)):
             raise InputError(f"the window of {window:,} samples is far longer than the longest recording, {longest:,}")
@@ -273,6 +296,12 @@ class WindowModel(SensorModel):
                 "lower max_tokens",
             )
             self.architecture_["max_tokens"] = max(1, budget)
+
+    def _windows_in_all(self, data: Dataset) -> int:
+        """About how many windows all the data has, of which `data` may be the training part."""
+        data = data.whole or data
+        spans = (data.segments["end"] - data.segments["start"]).to_numpy() * _sizes(data, self.rate_)[1]
+        return int(((spans - self.window_).clip(min=0) // self.hop_ + 1).sum())
 
     def _start(self, outputs: int, count: int) -> tuple[WindowTransformer, Plan, int]:
         """An untrained network, the plan for `count` windows, and the batch size."""
@@ -348,7 +377,7 @@ class WindowModel(SensorModel):
         return np.einsum("nd,kd->nk", embeddings, weight) + bias  # no BLAS: its threads would fight torch's
 
     def _case_windows(self, X: Any) -> Windows:
-        self.check_fitted()
+        X = X.to_numpy() if self._has_a_case_per_row(X) else X
         if isinstance(X, np.ndarray) and X.ndim == 2:
             X = X[:, None] if len(self.channels_) == 1 else X[None]
         if isinstance(X, np.ndarray) and X.ndim == 3 and len(X) and X.shape[2] == self.window_:
@@ -362,15 +391,48 @@ class WindowModel(SensorModel):
     def answers_for(self, windows: Windows) -> np.ndarray:
         return self._answers(self._embed_windows(windows))
 
-    def _per_case(self, X: Any, transform: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def _per_case(self, X: Any, embed: bool = False) -> np.ndarray:
+        self.check_fitted()
         windows = self._case_windows(X)
-        return mean_per_case(transform(self._embed_windows(windows)), windows)
+        if len(empty := np.flatnonzero(np.bincount(windows.case, windows.share_present()) == 0)):
+            raise InputError(f"case {listed(empty, 5)} holds no values at all, so it has no answer; leave it out")
+        results = self._embed_windows(windows)
+        return mean_per_case(results, windows) if embed else self._of_cases(self._answers(results), windows)
+
+    def _of_cases(self, results: np.ndarray, windows: Windows) -> np.ndarray:
+        return mean_per_case(results, windows)
+
+    def _predicted(self, X: Any, y: Any = None) -> np.ndarray:
+        """The answers for each case; or for each row of a table, if that is what labels `y` were or are given for."""
+        self.check_fitted()
+        if not is_table(X) or isinstance(X, Recording) or self._has_a_case_per_row(X):
+            return self._per_case(X)
+        per_instant = (self.fitted_on_ or {}).get("per_instant") if y is None else len(y) == len(X) > 1
+        return self._per_instant(X) if per_instant else self._per_case(X)
+
+    def _has_a_case_per_row(self, X: Any) -> bool:
+        return len(self.channels_) == 1 and not self.schema_.named and has_a_case_per_row(X)
+
+    def _per_instant(self, table: Any) -> np.ndarray:
+        """Each row takes the answer of the window that is nearest to it."""
+        data = as_dataset(table, np.arange(len(table)), **self.reading())  # each row is a case, labelled by its number
+        corpus, source = self._corpus(data.recordings, self.window_), data.segments["recording"].to_numpy()
+        windows = corpus.windows(Dataset(data.recordings).segments, self.window_, self.hop_, reach_end=True)
+        marks = windows.start + (self.window_ - 1 if self._answers_at_end else self.window_ // 2)
+        nearest = np.searchsorted((marks[1:] + marks[:-1]) / 2, corpus.spans(data.segments)[0])
+        nearest = nearest.clip(
+            np.searchsorted(windows.case, source), np.searchsorted(windows.case, source, "right") - 1
+        )
+        rows = (
+            pd.Series(nearest, data.labels).reindex(range(len(table))).ffill().bfill()
+        )  # with those that were left out
+        return self.answers_for(windows)[rows.to_numpy(np.int64)]
 
     def embed(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """A vector for each case: (cases, features). A long case is the mean of its windows."""
         if executor is not None:
             return self._on_workers("embed", X, executor)
-        return self._per_case(X, lambda embeddings: embeddings).astype(np.float32)
+        return self._per_case(X, embed=True).astype(np.float32)
 
     def annotate(self, recording: Any) -> pd.DataFrame:
         """A row for each window of one recording, with its `start` and `end` in the recording's own time."""
@@ -388,7 +450,7 @@ class WindowModel(SensorModel):
             paths = [signal.recording.source for signal in signals]
             return pd.concat(tables, keys=paths, names=["path", None]).reset_index("path").reset_index(drop=True)
         corpus = self._corpus(data.recordings, self.window_)
-        windows = corpus.windows(data.segments, self.window_, self.hop_, reach_end=not per_window)
+        windows = corpus.windows(data.segments, self.window_, self.hop_, reach_end=True)
         results = self._embed_windows(windows)
         results = results if embed else self._answers(results)
         source, present = data.segments["recording"].to_numpy(), windows.share_present() > 0
@@ -396,7 +458,10 @@ class WindowModel(SensorModel):
             source = source[windows.case]
             start, end = np.maximum(windows.start, windows.low), np.minimum(windows.start + self.window_, windows.high)
         else:
-            results, (start, end) = mean_per_case(results, windows), corpus.spans(data.segments)
+            results, (start, end) = (
+                (mean_per_case if embed else self._of_cases)(results, windows),
+                corpus.spans(data.segments),
+            )
             present = np.bincount(windows.case, present) > 0
         columns = _where({"embedding": list(results.astype(np.float32))} if embed else self._columns(results), present)
         flags = {"warming_up": windows.warming_up()} if per_window and not embed else {}
@@ -413,7 +478,7 @@ class WindowModel(SensorModel):
             }
 
         def by_window(samples: np.ndarray, steps: int, memory: Memory) -> Columns:
-            windows = Windows.along(samples, window, steps)
+            windows = Windows.along(samples, window + self._lead, steps).with_lead(-self._lead)
             return columns(self._embed_windows(windows), windows.share_present() > 0, windows.warming_up())
 
         def by_token(samples: np.ndarray, steps: int, memory: Memory) -> Columns:
@@ -428,8 +493,9 @@ class WindowModel(SensorModel):
 
         most = max(1, 2**18 // (max(hop, self.patch_ * hop // stride) * len(self.channels_)))
         if not self.history_:
-            return Steps(by_window, window, hop, window, window, most, device)
-        return Steps(by_token, hop, hop, window, max(window, self.history_) + self.patch_ + hop, most, device, True)
+            return Steps(by_window, window, hop, window, window, most, device, whole_window=(by_window, window))
+        longest_gap, last = max(window, self.history_) + self.patch_ + hop, (by_window, window + self._lead)
+        return Steps(by_token, hop, hop, window, longest_gap, most, device, True, whole_window=last)
 
     def window_answers(self, data: Dataset) -> tuple[pd.DataFrame, int]:
         """What is scored: `truth`, `group` and the answer for each window, or each case if cases are whole.
@@ -444,7 +510,7 @@ class WindowModel(SensorModel):
         answers, case = self.answers_for(windows), windows.case
         if self.whole_cases_:
             case, first = np.unique(case, return_index=True)
-            answers, truth = mean_per_case(answers, windows), truth[first]
+            answers, truth = self._of_cases(answers, windows), truth[first]
         seen = sum(fingerprint(signal.values, self.window_) in self.seen_ for signal in corpus.signals)
         return pd.DataFrame(
             {"truth": truth, "group": data.segments["group"].to_numpy()[case], **self._columns(answers)}
@@ -466,8 +532,6 @@ def mean_per_case(results: np.ndarray, windows: Windows) -> np.ndarray:
     """Windows count by the data that they hold."""
     first = np.flatnonzero(np.diff(windows.case, prepend=-1))
     weight = windows.share_present()[:, None]
-    if empty := (np.add.reduceat(weight, first) == 0).sum():
-        note(f"{empty:,} cases hold no values at all, so their answers rest on nothing")
     if len(first) == len(results):
         return results
     return np.add.reduceat(results * (weight + 1e-12), first) / np.add.reduceat(weight + 1e-12, first)

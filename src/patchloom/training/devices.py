@@ -11,18 +11,39 @@ import psutil
 import torch
 
 from patchloom.errors import InputError
+from patchloom.feedback import note
 
 
 def resolve_device(name: str) -> torch.device:
-    """ "auto" is a CUDA GPU when there is one, else the CPU."""
+    """ "auto" is a CUDA GPU when there is one that this torch can use, else the CPU."""
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cuda" if torch.cuda.is_available() and _gpu_works() else "cpu")
     kind, _, index = str(name).partition(":")
     if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
         raise InputError(f"device is {name!r}; choose 'auto', 'cpu', 'cuda' or 'cuda:N'")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise InputError(f"device is {name!r}, but torch finds {torch.cuda.device_count()} GPUs here; use 'cpu'")
+    if kind == "cuda" and (cause := _failure(name)):
+        raise InputError(f"device is {name!r}, but this torch cannot run on it ({cause}); use 'cpu'")
     return torch.device(name)
+
+
+@cache
+def _gpu_works() -> bool:
+    if cause := _failure("cuda"):
+        note(f"this torch cannot run on the GPU ({cause}), so the CPU is used")
+    return not cause
+
+
+@cache
+def _failure(device: str) -> str | None:
+    """torch finds any card, even one that is too old or too new for its kernels."""
+    try:
+        ones = torch.ones(2, 2, device=device)
+        (ones @ ones).sum().item()
+    except (RuntimeError, AssertionError) as error:
+        return str(error).strip().partition("\n")[0]
+    return None
 
 
 @contextmanager

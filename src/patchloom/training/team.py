@@ -15,6 +15,7 @@ from torch import distributed
 from patchloom.errors import InputError
 from patchloom.feedback import logger
 from patchloom.store.progress import Progress
+from patchloom.training.devices import resolve_device
 
 _current: ContextVar["Team | None"] = ContextVar("team", default=None)
 
@@ -56,19 +57,28 @@ def own_share(count: int) -> Any:
     return slice(None) if team is None or count < team.size else slice(team.rank, None, team.size)
 
 
+def has_own_gpu(device: str) -> bool:
+    """NCCL needs a card for each worker. gloo serves the others, on a GPU too."""
+    workers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    cards = 1 if ":" in device else torch.cuda.device_count()
+    return resolve_device(device).type == "cuda" and workers <= cards and distributed.is_nccl_available()
+
+
 @contextmanager
-def teamwork() -> Iterator[Team]:
+def teamwork(device: str) -> Iterator[Team]:
     """Join the workers that torchrun's variables name."""
-    if gpus := torch.cuda.device_count():
+    if gpus := 0 if device == "cpu" else torch.cuda.device_count():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
     level = logger.level
     try:
         store, rank, size = next(distributed.rendezvous("env://"))
         # torchrun's store outlives a restart, and would hand out the addresses of the workers that are gone.
         store = distributed.PrefixStore(f"patchloom/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+        store.set(f"nccl/{rank}", "yes" if has_own_gpu(device) else "no")
+        nccl = all(store.get(f"nccl/{other}") == b"yes" for other in range(size))
         with _output_to_errors():
             distributed.init_process_group(
-                "cpu:gloo,cuda:nccl" if gpus else "gloo", store=store, rank=rank, world_size=size
+                "cpu:gloo,cuda:nccl" if nccl else "gloo", store=store, rank=rank, world_size=size
             )
         logger.setLevel(logging.ERROR if rank else level)
         _current.set(team := Team(rank, size))

@@ -1,1 +1,0 @@
-"""Where a live stream's bytes come from."""

@@ -1,0 +1,68 @@
+"""Sensors that have stopped: they give no values, or the same one for far longer than they did in training."""
+
+import numpy as np
+
+WORKING, DEAD, STUCK = 0, 1, 2
+STATES = (None, "dead", "stuck")
+_LEAST_CHANGES = 10  # a channel with fewer in training, such as a setpoint, may stay as it is for ever
+
+
+def longest_pauses(samples: np.ndarray) -> tuple[list[int | None], list[int | None]]:
+    """For each column of (time, channels) samples, its longest run with no value, and its longest with no change.
+
+    None where training gives no measure of it.
+    """
+    missing, flat = list[int | None](), list[int | None]()
+    for column in samples.T:
+        present = ~np.isnan(column)
+        values = column if present.all() else column[present]
+        changes = _changes(values[1:], values[:-1])
+        missing.append(_longest_run(~present) if len(values) else None)
+        flat.append(1 + _longest_run(~changes) if np.count_nonzero(changes) >= _LEAST_CHANGES else None)
+    return missing, flat
+
+
+def _longest_run(flags: np.ndarray) -> int:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)) if flags.any() else np.zeros(2, np.int64)
+    return int((edges[1::2] - edges[::2]).max())
+
+
+def _changes(values: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """Resampling leaves a constant with errors of rounding."""
+    return np.abs(values - before) > 1e-12 * np.abs(values)
+
+
+class SensorWatch:
+    """`least` is the fewest samples after which a sensor counts as stopped, whatever it did in training."""
+
+    def __init__(self, longest_missing: list[int | None], longest_flat: list[int | None], least: int) -> None:
+        self.limits = [
+            np.array([[np.inf if run is None else max(factor * run, floor)] for run in runs])
+            for runs, factor, floor in ((longest_missing, 3, least), (longest_flat, 5, max(least, 32)))
+        ]
+
+    def states(self, values: np.ndarray, memory: dict[str, np.ndarray], every: int = 1) -> np.ndarray | None:
+        """The state of each sensor after each `every` of these (streams, channels, time) samples; None if all work.
+
+        `memory` carries the last value and both runs to the next call.
+        """
+        if "pauses" not in memory:
+            memory["pauses"] = np.stack([np.full((*values.shape[:2], 1), start) for start in (np.nan, 0.0, 0.0)])
+        (latest, missing, flat), count = memory["pauses"], values.shape[-1]
+        both = np.concatenate([latest, values], -1)
+        if _changes(values, both[..., :-1]).all():
+            latest[...], missing[...], flat[...] = values[..., -1:], 0, 1
+            return None
+        absent, ticks = np.isnan(values), np.arange(1, count + 1)
+        if absent.any():
+            both = np.take_along_axis(
+                both, np.maximum.accumulate(np.where(np.isnan(both), 0, np.arange(count + 1)), -1), -1
+            )
+        seen = ticks - absent.cumsum(-1)
+        without = ticks - np.maximum.accumulate(np.where(absent, -missing, ticks), -1)
+        same = seen - np.maximum.accumulate(np.where(_changes(both[..., 1:], both[..., :-1]), seen - 1, -flat), -1)
+        latest[...], missing[...], flat[...] = both[..., -1:], without[..., -1:], same[..., -1:]
+        dead, stuck = (
+            run[..., every - 1 :: every] >= limit for run, limit in zip((without, same), self.limits, strict=True)
+        )
+        return np.where(dead, DEAD, STUCK * stuck) if dead.any() or stuck.any() else None

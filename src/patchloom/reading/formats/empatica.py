@@ -1,0 +1,45 @@
+"""The folder that an Empatica E4 wristband exports: a file for each sensor."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from patchloom.data.clock import nominal_rate
+from patchloom.reading.trace import Trace, loader_of
+from patchloom.reading.traces import Traces
+
+_UNITS = {"ACC": "g", "BVP": None, "EDA": "µS", "TEMP": "°C", "HR": "bpm", "IBI": "s"}
+
+
+def is_export(folder: Path) -> bool:
+    if not all((folder / f"{sensor}.csv").is_file() for sensor in ("EDA", "BVP")):
+        return False
+    with (folder / "EDA.csv").open("rb") as file:
+        return file.read(10).isdigit()
+
+
+def read_export(folder: Path) -> Traces:
+    """Each file begins with its start in Unix time. The rate follows, or for beats each one's seconds since then."""
+    traces = []
+    for sensor, unit in _UNITS.items():
+        path = folder / f"{sensor}.csv"
+        if not path.is_file() or path.stat().st_size < 2:
+            continue
+        start = pd.Timestamp(float(pd.read_csv(path, header=None, nrows=1).iloc[0, 0]), unit="s")
+        rows = (
+            pd.read_csv(path, header=None, skiprows=1, names=range({"ACC": 3, "IBI": 2}.get(sensor, 1)))
+            .to_numpy(float)
+            .T
+        )
+        if sensor == "IBI":
+            traces.append(
+                Trace([sensor], rows.shape[1], loader_of(rows[1:]), nominal_rate(rows[0]), unit, start, rows[0])
+            )
+        else:
+            names, samples = (
+                ([f"ACC.{axis}" for axis in "xyz"], rows[:, 1:] / 64) if sensor == "ACC" else ([sensor], rows[:, 1:])
+            )
+            traces.append(Trace(names, samples.shape[1], loader_of(samples), float(rows[0, 0]), unit, start))
+    origin = min(trace.start for trace in traces if trace.start is not None).timestamp()
+    tags = [float(tag) - origin for path in folder.glob("tags*.csv") for tag in path.read_text().split()]
+    return Traces(traces, [(tag, tag, "tag") for tag in tags])

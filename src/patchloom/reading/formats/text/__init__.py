@@ -1,0 +1,1 @@
+"""Tables written as text, and the spreadsheets that are read by the same rules."""

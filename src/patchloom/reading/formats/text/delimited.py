@@ -1,0 +1,367 @@
+"""Delimited text: find the dialect and the header, then let pyarrow read it, whole or in pieces."""
+
+import csv
+import io
+import mmap
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise, starmap
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
+
+from patchloom.data.account import Account, Fate
+from patchloom.data.units import is_known
+from patchloom.errors import MAX_CHANNELS, MAX_LINE_BYTES, InputError, check_limit, check_memory
+from patchloom.reading.formats.text.cells import kind_of
+from patchloom.reading.formats.text.header import Header, find_header
+from patchloom.reading.formats.text.labview import with_segment_times
+from patchloom.reading.formats.text.settings import listed_columns
+from patchloom.reading.numbers import NOT_AVAILABLE
+from patchloom.reading.table import Stated, Table, as_table, distinct_names
+
+HEAD_LINES = 200
+_HEAD_BYTES = 2**18
+_PART_BYTES = 2**25
+_FOOTER_LINES = 100
+_LABVIEW = "LabVIEW Measurement"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    decimal: str
+    header: Header
+    above: list[str]  # the lines before the data
+    names_line: str | None  # the one of them that holds the names
+    ragged: bool  # the header has further columns, such as a comment, that rows may leave out
+    padded: bool  # the columns are aligned by spaces
+
+    def table(self, cells: pd.DataFrame, source: object, account: Account) -> Table:
+        """Parsed columns under their names, with what the settings said."""
+        header, units = self.header, self.header.units or [""] * len(self.header.kinds)
+        if header.names is not None:
+            names: list[Any] = distinct_names(header.names)
+        else:  # positions count the columns that hold data
+            kept = [
+                at
+                for at, kind in enumerate(header.kinds)
+                if at not in header.unused and (kind or cells.iloc[:, at].notna().any())
+            ]
+            fates = (
+                Fate(f"column {at + 1}", "ignored", "it holds settings" if at in header.unused else "it is empty")
+                for at in range(len(units))
+                if at not in kept
+            )
+            cells, names, units, account = (
+                cells.iloc[:, kept],
+                list(range(len(kept))),
+                [units[at] for at in kept],
+                account.with_fates(fates),
+            )
+        cells.columns = names
+        stated = {str(name): unit for name, unit in zip(names, units, strict=True) if unit}
+        return as_table(
+            cells, str(source), True, Stated(stated, header.rate, header.start, header.only_name, text=True), account
+        )
+
+    def account(self) -> Account:
+        lines = [line.strip() for line in self.above if line.strip()]
+        return Account().skipping(len(lines), "the header, and what stands above it", "".join(lines[:1]), expected=True)
+
+
+def decode(path: Path) -> str:
+    check_memory(f"reading {path}", 4.0 * path.stat().st_size, "split the file")
+    return decode_bytes(path.read_bytes(), path)
+
+
+def decode_bytes(content: bytes, source: object) -> str:
+    return content.decode(_encoding(content, source), errors="replace").removeprefix("\ufeff")
+
+
+def _encoding(content: bytes, source: object) -> str:
+    if content.isascii() and b"\0" not in content[:4096]:
+        return "utf_8"
+    fits = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
+    best = min(fits, key=lambda fit: "utf_8" not in fit.could_be_from_charset, default=None)  # never valid by chance
+    if best is None or "\0" in str(best)[:4096]:
+        raise InputError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252; export it as CSV")
+    return "utf_8" if "utf_8" in best.could_be_from_charset else best.encoding
+
+
+def read_delimited(path: Path, text_columns: Collection[str] = (), piece_bytes: int | None = None) -> Iterator[Table]:
+    """One table, or one for each piece. `text_columns` (lower case) stay as written."""
+    if piece_bytes is None and path.stat().st_size < 64 * _HEAD_BYTES:
+        yield parse_text(decode(path), path, text_columns)
+        return
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+        encoding = _encoding(
+            head if head[:2] in (b"\xff\xfe", b"\xfe\xff") else head[: head.rfind(b"\n") + 1] or head, path
+        )
+    with path.open(encoding=encoding, errors="replace", newline="") as file:
+        lines = _head(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), path)
+        dialect = sniff([lines[0].removeprefix("\ufeff"), *lines[1:]], path, text_columns)
+        if piece_bytes is not None:
+            rest, account = "".join(lines[len(dialect.above) :]), dialect.account()
+            while block := rest + file.read(piece_bytes) + file.readline(MAX_LINE_BYTES):
+                yield _parse(path, block.encode(), 0, dialect, text_columns, account)
+                rest, account = "", Account()
+            return
+    check_memory(f"reading {path} whole", 2.5 * path.stat().st_size, "inspect, predict and fit take it in pieces")
+    if encoding != "utf_8" or lines[0].startswith(_LABVIEW):
+        yield parse_text(decode(path), path, text_columns)
+        return
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start = len("".join(lines[: len(dialect.above)]).encode())
+    yield _parse(path, content, start, dialect, text_columns, dialect.account())
+
+
+def parse_text(text: str, source: object, text_columns: Collection[str] = ()) -> Table:
+    lines = _head((match[0] for match in re.finditer(r"[^\r\n]*(?:\r\n|\r|\n|$)", text)), source)
+    dialect, content = sniff(lines, source, text_columns), text.encode()
+    table = _parse(source, content, len("".join(dialect.above).encode()), dialect, text_columns, dialect.account())
+    return with_segment_times(table, content) if text.startswith(_LABVIEW) else table
+
+
+def _head(lines: Iterator[str], source: object) -> list[str]:
+    """Of very long lines, a few are enough."""
+    head, size = [], 0
+    for line in islice(lines, HEAD_LINES):
+        check_limit(f"bytes in a line of {source}", len(line), MAX_LINE_BYTES, "write a row per instant")
+        head.append(line)
+        if (size := size + len(line)) > 4 * _HEAD_BYTES and len(head) >= 24:
+            break
+    return head
+
+
+def sniff(lines: list[str], source: object, stated: Collection[str] = ()) -> Dialect:
+    """From the first lines, with their endings. `stated` are names that the header may have."""
+    filled = [line.strip("\r\n") for line in lines if line.strip() and not line.startswith("#")]
+    if not filled:
+        raise InputError(f"{source} is empty")
+    remarks = next((count for count, line in enumerate(filled[:-_FOOTER_LINES:-1]) if holds_numbers(line[:2000])), 0)
+    filled = filled[: len(filled) - remarks]
+    delimiter = _delimiter(filled)
+    columns = 1 + (_unpadded(filled[-1]) if delimiter == " " else filled[-1]).count(delimiter)
+    check_limit(f"columns in {source}", columns, MAX_CHANNELS, "a table has a row per instant: transpose it?")
+    reader = csv.reader(map(_unpadded, lines) if delimiter == " " else lines, delimiter=delimiter)
+    try:
+        rows, row_ends = zip(*(([cell.strip() for cell in row], reader.line_num) for row in reader), strict=True)
+    except csv.Error as error:
+        raise InputError(f"{source} is not a table ({error}); write a row per instant") from error
+    header = find_header(list(rows), stated)
+    if header.first_row >= len(rows) or not any(map(any, rows[header.first_row :])):
+        raise InputError(f"{source} has a header but no rows")
+    above, width = lines[: row_ends[header.first_row - 1] if header.first_row else 0], len(header.kinds)
+    if header.names is None and above:
+        ends_empty = not header.kinds[-1]
+        names, units = listed_columns(above, width - ends_empty)
+        header = (
+            replace(header, names=names and names + [""] * ends_empty, units=units and units + [""] * ends_empty)
+            if names
+            else header
+        )
+    return Dialect(
+        delimiter,
+        _decimal_mark(source, list(rows[header.first_row :]), header, delimiter),
+        header,
+        above,
+        None if header.row is None else lines[row_ends[header.row] - 1].strip("\r\n"),
+        header.row is not None and any(rows[header.row][width:]),
+        delimiter == " " and any(_unpadded(line) != line for line in lines),
+    )
+
+
+def holds_numbers(line: str) -> bool:
+    """Whether a line looks more like data than like a title or a header, whatever its delimiter."""
+    kinds = [kind_of(cell.strip('"')) for cell in re.split(r"[\s;|,]+", line.strip())]
+    return kinds.count("number") + kinds.count("date") > kinds.count("text") and not line.startswith("#")
+
+
+def _unpadded(text: str) -> str:
+    """Columns that are aligned by padding, with one space between them."""
+    return re.sub(r"[ \t]+", " ", re.sub(r"(?m)^[ \t]+|[ \t]+(?=\r?$)", "", text))
+
+
+def _delimiter(lines: list[str]) -> str:
+    # The last lines of the head are clear of any preamble. A space is the last resort, as dates and names hold some.
+    sample = [line[:2000] for line in lines[-12:]]
+    candidates = [mark for mark in "\t;|," if sum(mark in line for line in sample) > len(sample) / 2]
+    if len(candidates) > 1:
+        if candidates[1:] == [","] and all(candidates[0] in line for line in [lines[0], *sample]):
+            return candidates[0]  # the commas are decimal
+        from clevercsv import Sniffer  # slow to import, and seldom needed
+
+        dialect = Sniffer().sniff("\n".join(sample), delimiters=candidates)
+        return (dialect and dialect.delimiter) or candidates[0]
+    if candidates:
+        return candidates[0]
+    cells = sample[-1].split()
+    if len(cells) == 2 and is_known(cells[1]) and len(lines[0].split()) == 1:  # one column, with a unit in each cell
+        return ","
+    return " " if len(cells) > 1 and any(kind_of(cell) == "number" for cell in cells) else ","
+
+
+def _decimal_mark(source: object, rows: list[list[str]], header: Header, delimiter: str) -> str:
+    numbers = [cell for row in rows for cell, kind in zip(row, header.kinds, strict=False) if kind == "number"]
+    with_comma = [cell for cell in numbers if "," in cell and kind_of(cell) == "number"]
+    if not with_comma or any("." in cell and kind_of(cell) == "number" for cell in numbers):
+        return "."
+    if delimiter != ";" and all(re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", cell) for cell in with_comma):
+        raise InputError(f"{source}: the comma in {with_comma[0]} may mark decimals or thousands; save it with neither")
+    return ","
+
+
+def _parse(
+    source: object, content: Any, start: int, dialect: Dialect, text_columns: Collection[str], account: Account
+) -> Table:
+    """The rows in UTF-8 bytes, from `start` on."""
+    try:
+        cells, skipped = _rows(source, content, start, dialect, text_columns)
+        kinds = zip(dialect.header.kinds, cells.dtypes, strict=True)
+        suspect = any(kind == "number" and own.kind == "O" for kind, own in kinds)
+        restarts = _without_restarts(content, start, dialect) if suspect or skipped.skipped else None
+    except InputError:
+        if (restarts := _without_restarts(content, start, dialect)) is None:
+            raise
+    if restarts is not None:
+        cells, skipped = _rows(source, restarts[0], 0, dialect, text_columns)
+        skipped = skipped.skipping(restarts[1], "the header comes again", dialect.names_line or "", expected=True)
+    return dialect.table(cells, source, account + skipped)
+
+
+def _without_restarts(content: Any, start: int, dialect: Dialect) -> tuple[bytes, int] | None:
+    """A logger that starts again writes its settings and header again. Also how many lines that was; None if none."""
+    above, delimiter = [line.strip("\r\n").encode() for line in dialect.above], re.escape(dialect.delimiter.encode())
+    words = [line for line in above if re.match(rb"\W*[A-Za-z]", line)]
+    names = (dialect.names_line or "").encode()
+    if not words or content.find(names or words[-1], start) < 0:
+        return None
+    # A setting may have another value now. Other names, though, would be other columns.
+    keys = {re.escape(re.split(delimiter, line)[0]) for line in words if line != names} - {b""}
+    settings = rb"(?:%b)(?:%b[^\r\n]*)?" % (b"|".join(keys), delimiter) if keys else rb"(?!)"
+    lines = rb"(?m)^(?:\t\r?\n)?(?:%b|%b)\r?$" % (
+        b"|".join(map(re.escape, words)),
+        settings,
+    )  # LabVIEW leads with a tab
+    return re.subn(lines, b"", content[start:])
+
+
+def _footer(content: Any, start: int, dialect: Dialect) -> tuple[int, Account]:
+    """Where the data ends, and the lines below it."""
+    end, account, first = len(content), Account(), max(start, len(content) - 2**18)
+    lines = content[first:end].splitlines(keepends=True)[1:]
+    for line in lines[:-_FOOTER_LINES:-1]:
+        text = line.decode(errors="replace").strip("\r\n")
+        if text.count('"') % 2 or len(text) > 2**16:  # it may be the end of a cell that spans lines
+            break
+        row = [
+            cell.strip()
+            for cell in next(csv.reader([_unpadded(text) if dialect.padded else text], delimiter=dialect.delimiter), [])
+        ]
+        if (
+            not line.endswith((b"\n", b"\r"))
+            and 0 < len(row) < len(dialect.header.kinds)
+            and not dialect.header.is_footer(row)
+        ):
+            account = account.skipping(1, "the last line is cut off", text)
+        elif not any(row):
+            account = account.skipping(bool(text.strip()), "they are empty", "at the end", expected=True)
+        elif dialect.header.is_footer(row):
+            account = account.skipping(1, "they stand below the data", text)
+        else:
+            break
+        end -= len(line)
+    return end, Account(skipped=account.skipped[::-1]).summed()
+
+
+def _rows(
+    source: object, content: Any, start: int, dialect: Dialect, text_columns: Collection[str]
+) -> tuple[pd.DataFrame, Account]:
+    header, delimiter = dialect.header, dialect.delimiter
+    end, footer = _footer(content, start, dialect)
+    if dialect.padded:
+        content = _unpadded(content[start:end].decode(errors="replace")).encode()
+        start, end = 0, len(content)
+    columns, odd = [str(index) for index in range(len(header.kinds))], list[tuple[str, str]]()
+    as_text = [
+        column
+        for index, (column, name) in enumerate(zip(columns, header.names or columns, strict=True))
+        if header.kinds[index] == "date" or name.casefold() in text_columns or index in header.unused
+    ]
+
+    def on_odd_row(row: arrow_csv.InvalidRow) -> str:
+        words = re.fullmatch(rf"[^\d{re.escape(delimiter)}]+[\s{re.escape(delimiter)}]*", row.text)
+        if not row.text.strip(f' \t"{delimiter}'):
+            odd.append(("they are empty", row.text))
+        elif row.text.startswith("#") or words:
+            odd.append(("they are comments" if row.text.startswith("#") else "they hold only words", row.text))
+        else:
+            return "error"
+        return "skip"
+
+    quoted = content.find(b'"', start, start + 2**24) >= 0
+
+    def parse(first: int, last: int) -> pa.Table:
+        return arrow_csv.read_csv(
+            pa.py_buffer(content).slice(first, last - first),
+            arrow_csv.ReadOptions(column_names=columns, block_size=max(2**20, 64 * len(columns))),
+            arrow_csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_odd_row, newlines_in_values=quoted),
+            arrow_csv.ConvertOptions(
+                column_types=dict.fromkeys(as_text, pa.string()),
+                null_values=NOT_AVAILABLE,
+                decimal_point=dialect.decimal,
+            ),
+        )
+
+    try:
+        cells = _in_parts(content, start, end, parse) if end - start > 2 * _PART_BYTES and not quoted else None
+        if cells is None:
+            odd.clear()
+            cells = parse(start, end).to_pandas(split_blocks=True)
+    except pa.ArrowInvalid as error:
+        if not dialect.ragged:
+            raise InputError(f"{source} has a row that does not fit its {len(columns)} columns: {error}") from error
+        odd.clear()
+        settings = {"sep": delimiter, "decimal": dialect.decimal, "dtype": dict.fromkeys(as_text, str)}
+        cells = pd.read_csv(io.BytesIO(content[start:end]), names=columns, usecols=columns, index_col=False, **settings)
+        cells = cells.astype(dict.fromkeys(cells.columns[cells.isna().all()], object))
+    account = Account()
+    for reason, count in Counter(reason for reason, _ in odd).items():
+        account = account.skipping(
+            count, reason, next(text for own, text in odd if own == reason), "words" not in reason
+        )
+    return cells, account + footer
+
+
+def _in_parts(content: Any, start: int, end: int, parse: Callable[[int, int], pa.Table]) -> pd.DataFrame | None:
+    """Filling new memory costs as much as parsing, so each part's floats go straight into one array, for good.
+
+    None if a later part is unlike the first.
+    """
+    ends = [content.find(b"\n", at, end) + 1 or end for at in range(start + _PART_BYTES, end, _PART_BYTES)]
+    count, others = 0, list[pa.Table]()
+    for part in starmap(parse, pairwise(sorted({start, *ends, end}))):
+        if not others:
+            schema, floats = part.schema, [field.name for field in part.schema if field.type == pa.float64()]
+            block = np.empty((len(floats), int(1.5 * len(part) * (len(ends) + 1))))  # unused pages cost nothing
+        if part.schema != schema or count + len(part) > block.shape[1]:
+            return None
+        for row, name in zip(block, floats, strict=True):
+            np.concatenate(
+                [chunk.to_numpy(zero_copy_only=False) for chunk in part[name].chunks],
+                out=row[count : count + len(part)],
+            )
+        others.append(part.drop_columns(floats))
+        count += len(part)
+    columns = dict(pa.concat_tables(others).to_pandas().items()) | dict(zip(floats, block[:, :count], strict=True))
+    return pd.DataFrame({name: columns[name] for name in schema.names}, copy=False)

@@ -1,0 +1,1 @@
+"""Recordings and photos with their labels and groups."""

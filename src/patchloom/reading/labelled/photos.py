@@ -1,0 +1,133 @@
+"""Labelled photos, and splits of them that do not leak."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchloom.data.images import as_images
+from patchloom.data.labels import one_per_case, one_spelling, typed
+from patchloom.data.paths import (
+    IMAGE_SUFFIXES,
+    TABLE_SUFFIXES,
+    PathLike,
+    are_paths,
+    class_folders,
+    find_files,
+    is_path,
+)
+from patchloom.data.splits import deal, joined_units
+from patchloom.errors import InputError, listed
+from patchloom.reading.files import read_table
+from patchloom.reading.labelled.masks import without_masks
+from patchloom.reading.options import find_column, require_column
+
+_PHOTO_NAME = re.compile("|".join(map(re.escape, IMAGE_SUFFIXES)).encode(), re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Photos:
+    items: list[Any]
+    table: pd.DataFrame  # a row for each: `label`, `group` (None without groups) and `digest`
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, rows: np.ndarray) -> "Photos":
+        table = self.table.iloc[rows].reset_index(drop=True)
+        return replace(self, items=[self.items[row] for row in rows], table=table)
+
+    @property
+    def grouped(self) -> bool:
+        return self.table["group"].nunique() > 1
+
+    def folds(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The training and test rows of up to `count` folds. A group, or the copies of a photo, stay together."""
+        units = joined_units(self.table["group" if self.grouped else "digest"], self.table["digest"])
+        fold = deal(units, pd.factorize(self.table["label"])[0], count)
+        splits = [(np.flatnonzero(fold != index), np.flatnonzero(fold == index)) for index in range(count)]
+        return [(train, test) for train, test in splits if len(test) and self.table["label"].iloc[train].nunique() > 1]
+
+
+def as_photos(
+    images: Any, y: Any = None, groups: Any = None, label: str | None = None, group: str | None = None
+) -> Photos:
+    """Images with a label `y` each, class folders, or a manifest with the columns `path`, `label` and maybe `group`."""
+    if isinstance(images, Photos):
+        return images
+    if y is not None:
+        items = as_images(images)
+    elif are_paths(images):
+        items, y, listed_groups = _read([images] if is_path(images) else images, label, group)
+        groups = listed_groups if groups is None else groups
+    else:
+        raise InputError("images in memory need their labels: pass y")
+    if not items:
+        raise InputError("there are no images")
+    table = pd.DataFrame(
+        {"label": one_per_case("y", y, len(items)), "group": one_per_case("groups", groups, len(items))}
+    )
+    for name, column in table.items():
+        if column.isna().any() and (name == "label" or column.notna().any()):
+            lacking = [items[row] if is_path(items[row]) else f"image {row}" for row in np.flatnonzero(column.isna())]
+            raise InputError(f"{listed(lacking, 3)} has no {name}")
+    table = table.assign(label=one_spelling(table["label"]), group=one_spelling(table["group"]))
+    return Photos(items, table.infer_objects().assign(digest=list(map(_digest, items))))
+
+
+def holds_photos(source: Sequence[PathLike]) -> bool:
+    """Whether training data is photos rather than recordings, which may have a few plots beside them."""
+    files = find_files(source, (*TABLE_SUFFIXES, *IMAGE_SUFFIXES))
+    if len(files) > 1 or files[0].suffix.lower() not in (".csv", ".tsv", ".txt"):
+        photos = sum(file.suffix.lower() in IMAGE_SUFFIXES for file in files)
+        return photos > 2 * (len(files) - photos)
+    with files[0].open("rb") as file:
+        if not _PHOTO_NAME.search(file.read(4096).replace(b"\0", b"")):
+            return False
+    table = read_table(files[0], ["path", "file"]).cells
+    column = _path_column(list(table))
+    return column is not None and bool(table[column].str.strip().str.lower().str.endswith(IMAGE_SUFFIXES).any())
+
+
+def _path_column(names: list[str]) -> str | None:
+    return find_column("path", names) or find_column("file", names)
+
+
+def _read(source: Sequence[PathLike], label: str | None, group: str | None) -> tuple[list[Any], Any, Any]:
+    first = Path(source[0])
+    if len(source) == 1 and first.is_file() and first.suffix.lower() in TABLE_SUFFIXES:
+        as_text = ["path", "file", (label or "label").casefold(), (group or "group").casefold()]
+        table = read_table(first, as_text).cells.dropna(how="all")
+        names = list(table)
+        paths = table[_path_column(names) or require_column("path", "path", names, str(first))]
+        labels = table[require_column("label", label or "label", names, str(first))]
+        column = require_column("group", group, names, str(first)) if group else find_column("group", names)
+        files = [first.parent / str(path).strip().replace("\\", "/") for path in paths]
+        return files, typed(labels).tolist(), None if column is None else typed(table[column]).tolist()
+    if label or group:
+        raise InputError("class folders have no columns; list the photos in a manifest with path, label and group")
+    folders = class_folders(without_masks(find_files(source, IMAGE_SUFFIXES)), source)
+    if not folders:
+        raise InputError(f"{first} has no labels: put the images in a folder per class, or list them in a manifest")
+    return list(folders), list(folders.values()), None
+
+
+def _digest(image: Any) -> str:
+    """Tells copies of a photo. Of a large file, two stretches are enough."""
+    if not is_path(image):
+        content = image.tobytes() if hasattr(image, "tobytes") else np.asarray(image).tobytes()
+        return hashlib.sha256(content).hexdigest()[:12]
+    try:
+        with open(image, "rb") as file:
+            size, parts = file.seek(0, 2), []
+            for start in 0, size // 2:
+                file.seek(start)
+                parts.append(file.read(2**17))
+        return hashlib.sha256(b"".join(parts) + str(size).encode()).hexdigest()[:12]
+    except OSError:  # reported when it is decoded
+        return str(image)

@@ -1,0 +1,79 @@
+"""A recording from a table with a row for each instant and a column for each channel."""
+
+import numpy as np
+import pandas as pd
+
+from patchloom.data.recording import Recording, Stream, as_samples
+from patchloom.errors import InputError, listed
+from patchloom.reading.numbers import Numbers, bad_readings, mark_missing, not_a_number, parse_numbers
+from patchloom.reading.options import ReadOptions
+from patchloom.reading.roles import Roles
+from patchloom.reading.table import Table
+from patchloom.reading.timing.clocks import Instants, counted, read_clock
+
+
+def wide_recording(
+    table: Table, roles: Roles, instants: Instants, options: ReadOptions
+) -> tuple[Recording, np.ndarray | slice]:
+    """Also the table's rows that it is made of, in its order."""
+    source, units, columns = table.source, dict[str, str](), []
+    names = channel_names(table, roles, options)
+    for name, new in names.items():
+        numbers, unit = readings_in(table.cells, name, roles, options).in_one_unit(table.unit(name))
+        if numbers.unread is not None:
+            raise not_a_number(table.cells[name], numbers.unread, source)
+        columns.append(numbers.values)
+        units |= {new: unit} if unit and (name in table.stated.units or not table.unit(name)) else {}
+    values = _stacked(columns, table.from_file)
+    mark_missing(values, list(names), options, source, table.from_file)
+    values = as_samples(values, source)
+    times = roles.times
+    clock, order, rate = (
+        counted(table, values, options) if times is None else read_clock(table, times, instants, values, options)
+    )
+    stream = Stream(tuple(names.values()), order.values, rate, order.seconds)
+    named = table.named or isinstance(options.channels, dict)
+    return Recording((stream,), clock, source, named, options.lasting(), units, account=order.account), order.rows
+
+
+def channel_names(table: Table, roles: Roles, options: ReadOptions) -> dict[str, str]:
+    """The columns that are channels, each with its name as one."""
+    names = roles.channels
+    if not names:
+        raise InputError(f"{table.source} has no column of numbers to use as a channel; it has {listed(table.names)}")
+    if len(names) == 1 and table.stated.only_name:
+        return dict.fromkeys(names, table.stated.only_name)
+    if not table.named and roles.times and not isinstance(options.channels, dict):  # positions count the channels alone
+        return {name: str(place) for place, name in enumerate(names)}
+    return names
+
+
+def readings_in(cells: pd.DataFrame, name: str, roles: Roles, options: ReadOptions) -> Numbers:
+    """A column's numbers, with the units and less the bad readings that other columns state."""
+    numbers = parse_numbers(cells[name], options)
+    if roles.unit in cells and numbers.units is None:
+        numbers = numbers._replace(units=cells[roles.unit].to_numpy(object, na_value=None))
+    marks, scheme = roles.quality.get(name, (None, ""))
+    if marks in cells and (bad := bad_readings(cells[marks], scheme)).any():
+        unread = None if numbers.unread is None or not (numbers.unread & ~bad).any() else numbers.unread & ~bad
+        numbers = numbers._replace(values=np.where(bad, np.nan, numbers.values), unread=unread)
+    return numbers
+
+
+def _stacked(columns: list[np.ndarray], own: bool) -> np.ndarray:
+    """`np.stack`, but with no copy of columns that are our `own` and are neighbouring rows of one array already."""
+    base = columns[0].base
+    if (
+        own
+        and isinstance(base, np.ndarray)
+        and base.ndim == 2
+        and base.flags.writeable
+        and base.dtype == columns[0].dtype
+    ):
+        first = (columns[0].ctypes.data - base.ctypes.data) // base.strides[0]
+        view = base[first : first + len(columns), : len(columns[0])]
+        if [(row.ctypes.data, row.strides, len(row)) for row in view] == [
+            (each.ctypes.data, each.strides, len(each)) for each in columns
+        ]:
+            return view
+    return np.stack(columns)

@@ -1,0 +1,280 @@
+"""The chunks of a live source, brought to a model's channels, units and clock."""
+
+import io
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from patchloom.data.clock import Clock
+from patchloom.data.grid import Gridder, same_rate
+from patchloom.data.holding import Holder
+from patchloom.data.lengths import describe_rate
+from patchloom.data.recording import Recording, real_array
+from patchloom.data.schema import Schema
+from patchloom.data.units import name_key
+from patchloom.errors import InputError
+from patchloom.feedback import Tally, note
+from patchloom.reading.numbers import mark_missing
+from patchloom.reading.options import ReadOptions
+from patchloom.reading.table import Stated, Table, as_table, is_table
+from patchloom.store.state import State, as_array, nested, part
+from patchloom.streaming.layout import FIRST_ROWS, SOURCE, Layout
+from patchloom.streaming.reorder import Reorderer
+
+Samples = tuple[np.ndarray, np.ndarray | None]  # (streams, channels, time), and their seconds if they carry any
+
+_TROUBLES = {
+    "malformed": "rows or lines could not be read, and were skipped",
+    "late": "rows came too late or were repeated, and were dropped",
+    "wild": "rows had a timestamp far ahead of those around them, and were dropped",
+    "gaps": "gaps in time were masked",
+    "infinite": "infinite values were treated as missing",
+    "unread": "cells held no number, and were treated as missing",
+    "setbacks": "times the source's clock went back; the stream follows it",
+    "stopped": "times a sensor gave no values, or stayed flat, for far longer than in training",
+}
+
+
+class Feed:
+    """Takes the steps that a file takes to a model, a chunk at a time, and gives each sample once it is settled.
+
+    `count` is the number of streams that run in step. `text` says that the tables were read from text, and
+    `first_rows` how many of them the layout is learned from.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        options: ReadOptions,
+        longest_gap: int,
+        count: int | None,
+        text: bool,
+        first_rows: int = FIRST_ROWS,
+    ) -> None:
+        self.schema, self.options, self.longest_gap, self.count = schema, options, longest_gap, count
+        self.text, self.first_rows = text, first_rows
+        self.tally = Tally(_TROUBLES)
+        self._clock = Clock()
+        self._first: Table | None = None  # the rows that the layout is learned from
+        self._layout: Layout | None = None
+        self._order: Reorderer | None = None
+        self._holder = Holder(schema.cadences, count or 1, len(schema.channels)) if schema.slow else None
+        self._made = 0  # ticks of the model's clock
+        self._nothing: Samples = np.empty((count or 1, len(schema.channels), 0)), None
+        self._grid: Gridder
+        self._set_rate(options.rate)
+
+    @property
+    def clock(self) -> Clock:
+        return self._clock if self._order is None else self._order.clock
+
+    @property
+    def received(self) -> int:
+        if self._layout is None and self._first is not None:
+            return self._grid.count + len(self._first)
+        return self._grid.count + (0 if self._order is None else len(self._order))
+
+    def push(self, chunk: Any) -> Samples:
+        return self._with_slow(self._push(chunk), wait=True)
+
+    def flush(self) -> Samples:
+        """The samples that are still waiting for later ones."""
+        return self._with_slow(self._flush(), wait=False)
+
+    def _with_slow(self, samples: Samples, wait: bool) -> Samples:
+        if self._holder is None:
+            return samples
+        (values, times), timed = samples, self._order is not None
+        ticks = (self._made + np.arange(values.shape[-1])) / (self.rate or 1) if times is None else times
+        self._made += len(ticks)
+        values, ticks = self._holder.fill(values, ticks, self.rate, wait and timed)
+        return values, ticks if timed else None
+
+    def _push(self, chunk: Any) -> Samples:
+        if isinstance(chunk, dict | Recording):
+            chunk = self._as_table(chunk)
+        if isinstance(chunk, np.ndarray | list | tuple) or not is_table(chunk):
+            if self._order is not None or (self._first is not None and self._layout is None):
+                raise InputError("this stream began with timed tables, so it cannot place an array; push a table")
+            return self._untimed(self._finite(self._array(chunk)))
+        if self.count is not None:
+            raise InputError(f"{self.count} streams in step take arrays of shape (streams, channels, time)")
+        if not len(chunk):
+            return self._nothing
+        table = as_table(chunk, SOURCE)
+        if self._layout is not None:
+            return self._rows(table)
+        if self.schema.slow and table.named:  # the first chunks need not hold every sensor
+            keys = set(map(name_key, table.names))
+            if len(absent := [name for name in self.schema.channels if name_key(name) not in keys]) < len(
+                self.schema.channels
+            ):
+                table = replace(table, cells=table.cells.assign(**dict.fromkeys(absent, np.nan)))
+        if self._first is not None:
+            table = replace(table, cells=pd.concat([self._first.cells, table.cells], ignore_index=True))
+        layout, settled = self._learn(table)
+        if layout.times and self._grid.count:
+            raise InputError("this stream began with arrays, so it cannot place timed rows; leave out the time column")
+        self._first, self._clock, self.rate = table, layout.clock, self.schema.rate or layout.rate
+        return self._start(layout) if settled else self._nothing
+
+    def _learn(self, first: Table, last: bool = False) -> tuple[Layout, bool]:
+        return Layout.learn(first, self.schema, self.options, self.text, self.first_rows, last)
+
+    def _flush(self) -> Samples:
+        parts = []
+        if self._layout is None and self._first is not None:
+            parts.append(self._start(self._learn(self._first, last=True)[0]))
+        if self._order is not None:
+            parts.append(self._timed(np.empty(0), self._nothing[0][0], last=True))
+        else:
+            parts.append(self._grid.push(*self._nothing, last=True))
+        parts = [(values, times) for values, times in parts if values.shape[-1]]
+        if not parts:
+            return self._nothing
+        values, times = zip(*parts, strict=True)
+        return np.concatenate(values, -1), None if self._order is None else np.concatenate(times)
+
+    def _array(self, chunk: Any) -> np.ndarray:
+        values, channels = real_array(chunk, "the chunk"), len(self.schema.channels)
+        if self.count is None and values.ndim < 2:  # the samples of one channel, or one instant of several
+            values = values.reshape((1, -1) if channels == 1 else (-1, 1))
+        expected = (channels,) if self.count is None else (self.count, channels)
+        if values.shape[:-1] != expected:
+            axes = "(channels, time)" if self.count is None else "(streams, channels, time)"
+            raise InputError(
+                f"a chunk must have shape {axes} = ({', '.join(map(str, expected))}, n), got {values.shape}"
+            )
+        if self.options.missing is not None:
+            mark_missing(values := values.copy(), self.schema.channels, self.options, SOURCE, from_file=False)
+        return values[None] if self.count is None else values
+
+    def _as_table(self, chunk: dict[str, Any] | Recording) -> pd.DataFrame:
+        if isinstance(chunk, dict):
+            if not all(isinstance(entry, tuple) for entry in chunk.values()):  # columns, or the cells of one row
+                return pd.DataFrame(chunk, index=None if any(map(np.ndim, chunk.values())) else [0])
+            chunk = Recording.from_arrays(chunk, ordered=False)
+        main = chunk.main
+        apart = not all(len(own) == len(main) and np.all(own.times == main.times) for own in chunk.streams)
+        if apart and (len(chunk.streams) - 1 > len(self.schema.slow) or main.times is None):
+            raise InputError(
+                "give each channel of a live chunk its times; only those that trained as slower may differ"
+            )
+        names = {
+            name: f"{name} ({unit})"
+            for name, unit in chunk.stated_units.items()
+            if name_key(f"{name} ({unit})") == name_key(name)
+        }
+        parts = [pd.DataFrame(own.values.T, own.times, own.names, copy=False) for own in chunk.streams]
+        table = (pd.concat(parts).sort_index(kind="stable") if apart else pd.concat(parts, axis=1)).rename(
+            columns=names
+        )
+        if main.times is not None:
+            seconds, table = table.index.to_numpy(), table.reset_index(drop=True)
+            dated = chunk.clock.origin is not None
+            return table.assign(time=chunk.clock.stamps(seconds)) if dated else table.assign(**{"time (s)": seconds})
+        if main.rate and (rate := self.options.rate or self.schema.rate) and not same_rate(main.rate, rate):
+            raise InputError(f"the chunk is at {describe_rate(main.rate)}; open the stream with rate={main.rate:g}")
+        return table if chunk.named else table.set_axis(range(table.shape[1]), axis=1)
+
+    def _set_rate(self, own: float | None, irregular: bool = False) -> None:
+        self.rate = self.schema.rate or own
+        self._grid = Gridder(own or self.rate or 1, self.rate or 1, self.longest_gap, self.schema.method, irregular)
+        if own and self.rate and not same_rate(own, self.rate) and not irregular:
+            note(f"{SOURCE}: resampled from {describe_rate(own)} to {describe_rate(self.rate)}")
+
+    def _adopt(self, layout: Layout) -> None:
+        self._layout, self._clock, self._first = (
+            layout,
+            layout.clock,
+            replace(layout.first, cells=layout.first.cells.copy()),
+        )
+        if layout.times or layout.rate != (self.options.rate or self.schema.rate):
+            self._set_rate(layout.rate, layout.irregular)
+        if layout.times:
+            self._order = Reorderer(layout.ticking, layout.tick, len(layout.columns), self.tally)
+
+    def _start(self, layout: Layout) -> Samples:
+        assert self._first is not None
+        first = self._first
+        self._adopt(layout)
+        return self._rows(first)
+
+    def _rows(self, table: Table) -> Samples:
+        assert self._layout is not None
+        values, seconds, malformed, unread = self._layout.read(table)
+        self.tally.add("malformed", malformed + sum(each.rows for each in table.account.skipped if not each.expected))
+        self.tally.add("unread", unread)
+        values = self._finite(values)
+        return self._untimed(values[None]) if seconds is None else self._timed(seconds, values)
+
+    def _finite(self, values: np.ndarray) -> np.ndarray:
+        if not (infinite := np.isinf(values)).any():
+            return values
+        self.tally.add("infinite", int(infinite.sum()))
+        return np.where(infinite, np.nan, values)
+
+    def _timed(self, seconds: np.ndarray, values: np.ndarray, last: bool = False) -> Samples:
+        assert self._order is not None
+        if self._holder is not None:  # a row that holds only slow readings is no tick
+            alone = self._holder.are_slow_alone(values)
+            slow, seconds, values = (values[None][..., alone], seconds[alone]), seconds[~alone], values[:, ~alone]
+        seconds, values = self._order.push(seconds, values, last)
+        if self._holder is not None:
+            self._holder.note(slow[0], slow[1] + self._order.lead)
+            self._holder.note(values[None], seconds)
+        samples = self._grid.push(values[None], seconds, last)
+        self.tally.add("gaps", len(self._grid.gaps))
+        return samples
+
+    def _untimed(self, values: np.ndarray) -> Samples:
+        if self._holder is not None:
+            self._holder.note(values, (self._grid.count + np.arange(values.shape[-1])) / self._grid.own)
+        return self._grid.push(values, None)
+
+    def state(self) -> State:
+        state = self._grid.state() | {
+            "made": np.array(self._made),
+            "tally": np.array([self.tally[kind] for kind in _TROUBLES]),
+            "lead": np.array(0.0 if self._layout is None else self._layout.lead),
+        }
+        if self._first is not None:  # the layout is not stored, but learned again from these rows
+            state |= {"first": _packed(self._first), "settled": np.array(self._layout is not None)}
+        for name, stage in ("order", self._order), ("holder", self._holder):
+            state |= {} if stage is None else nested(name, stage.state())
+        return state
+
+    def restore(self, state: State) -> None:
+        if "first" in state:
+            self._first = _unpacked(state["first"])
+            layout = self._learn(self._first, last=bool(state["settled"]))[0]
+            self._clock, self.rate, layout.lead = layout.clock, self.schema.rate or layout.rate, float(state["lead"])
+            if state["settled"]:
+                layout.times = layout.times if part("order", state) else None  # it goes on as it began
+                self._adopt(layout)
+        self._made = int(state["made"])
+        self.tally.update(dict(zip(_TROUBLES, state["tally"].tolist(), strict=False)))
+        self._grid.restore(state)
+        for name, stage in ("order", self._order), ("holder", self._holder):
+            if stage is not None:
+                stage.restore(part(name, state))
+
+
+def _packed(table: Table) -> np.ndarray:
+    cells = table.cells.astype({name: "str" for name, kind in table.cells.dtypes.items() if kind.kind == "O"})
+    cells.attrs = {
+        "named": table.named,
+        "text": table.stated.text,
+        "units": dict(table.stated.units),
+        "rate": table.stated.rate,
+    }
+    return as_array(cells.to_parquet())
+
+
+def _unpacked(content: np.ndarray) -> Table:
+    cells = pd.read_parquet(io.BytesIO(content.tobytes()))
+    about, cells.attrs = cells.attrs, {}
+    stated = Stated(about.get("units", {}), about.get("rate"), text=about.get("text", False))
+    return Table(cells, SOURCE, about["named"], stated=stated)

@@ -1,0 +1,72 @@
+"""From a detector's steps to events that an operator can act on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from patchloom.data.watch import STATES
+
+CALM_STEPS = 8  # end an event
+STOPPED_SCORE = 2  # of a step with a dead or stuck sensor, in thresholds
+
+
+def events(steps: pd.DataFrame, channels: Sequence[str], threshold: float) -> pd.DataFrame:
+    """From steps that are indexed by number, with a score and a state for each channel, to a row for each event.
+
+    A sensor that stops is an event of its own, so that it hides no later fault of the machine.
+    """
+    scores, states = (steps[[f"{kind}_{name}" for name in channels]].to_numpy() for kind in ("score", "state"))
+    working = np.where(states > 0, 0, scores)
+    loud = working.max(1, initial=0) > threshold
+    table = _deviations(steps[loud], working[loud], channels, threshold)
+    stops = []
+    for place in np.flatnonzero(states.any(0)).tolist():
+        for state in set(states[:, place]) - {0}:
+            rows = np.flatnonzero(states[:, place] == state)
+            first, last = _bounds(steps.index[rows], 1)
+            peaks = np.fmax.reduceat(scores[rows, place], first).clip(min=STOPPED_SCORE * threshold)
+            own = _rows(steps.iloc[rows], first, last, peaks, STATES[state], channels, np.eye(len(channels))[[place]])
+            # Until a sensor is known to be stuck, it alarms as one that has gone quiet. That is the same event.
+            quiet = table[table["channel"] == channels[place]]
+            before = np.searchsorted(quiet["last"], own["first"] - CALM_STEPS)
+            same = np.append(quiet["first"], np.inf)[before] < own["first"]
+            same &= np.append(quiet["last"], np.inf)[before] <= own["last"]
+            for name in "start", "first":
+                own.loc[same, name] = quiet[name].array[before[same]]
+            table = table.drop(quiet.index[before[same]])
+            stops.append(own)
+    table = pd.concat([table, *stops] if len(table) else stops or [table]).sort_values("first", kind="stable")
+    return table.drop(columns=["first", "last"]).reset_index(drop=True)
+
+
+def _bounds(numbers: pd.Index, calm: int) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the first and the last of each run of steps that are at most `calm` apart."""
+    begins = np.diff(numbers, prepend=-2 * calm) > calm
+    return np.flatnonzero(begins), np.flatnonzero(np.roll(begins, -1))
+
+
+def _deviations(steps: pd.DataFrame, scores: np.ndarray, channels: Sequence[str], threshold: float) -> pd.DataFrame:
+    first, last = _bounds(steps.index, CALM_STEPS)
+    level, shape, peaks = (np.maximum.reduceat(own, first) for own in (*steps[["level", "shape"]].to_numpy().T, scores))
+    # Every channel scores a little all the time, so only what stands well above that is shared out.
+    totals = np.add.reduceat((scores - threshold / 2).clip(min=0), first)
+    kind, shares = np.where(level >= shape, "level", "shape"), totals / totals.sum(1, keepdims=True)
+    return _rows(steps, first, last, peaks.max(1), kind, channels, shares)
+
+
+def _rows(
+    steps: pd.DataFrame,
+    first: np.ndarray,
+    last: np.ndarray,
+    score: np.ndarray,
+    kind: object,
+    channels: Sequence[str],
+    shares: np.ndarray,
+) -> pd.DataFrame:
+    """`first` and `last` are places among the steps. The columns of those names hold the steps' numbers."""
+    shares = np.broadcast_to(shares, (len(first), len(channels)))
+    table = {"start": steps["start"].array[first], "end": steps["end"].array[last], "score": score, "kind": kind}
+    table |= {"channel": np.array(channels)[shares.argmax(1)]}
+    table |= {f"share_{name}": share for name, share in zip(channels, shares.T, strict=True)}
+    return pd.DataFrame(table | {"first": steps.index[first], "last": steps.index[last]})
