@@ -303,3 +303,47 @@ def test_a_model_keeps_a_channel_that_would_not_be_guessed():
     model = patchloom.Forecaster(4, steps=2).fit(read(table, channels="*"))
     model.schema_.read_options.clear()
     assert list(model.predict(table)) == ["count", "a"]
+
+
+@pytest.mark.parametrize(("decimal", "thousands", "delimiter"), [(",", ".", ";"), (".", ",", ","), (",", ".", "\t")])
+@pytest.mark.parametrize("first_large", [0, 400])
+def test_thousands_are_not_taken_for_decimals(file, decimal, thousands, delimiter, first_large):
+    counts = np.where(np.arange(500) < first_large, 817, np.resize([1817, 950, 12_000], 500))
+    spell = str.maketrans(".,", decimal + thousands)
+    lines = [f'"{at * 2.5:,}"|"{count:,}"'.translate(spell).replace("|", delimiter) for at, count in enumerate(counts)]
+    path = file("\n".join([f"time{delimiter}count rate", *lines]))
+    if decimal == "." and first_large:  # nothing in the head says what a comma is
+        with pytest.raises(InputError, match=r"1,817|12,000"):
+            read(path)
+        return
+    recording = read(path)
+    assert recording.rate == 0.4
+    np.testing.assert_array_equal(recording.main.values[0], counts)
+
+
+def test_a_point_that_may_be_either_is_refused(file):
+    with pytest.raises(InputError, match=r"point in 3\.301 may mark decimals or thousands"):
+        read(file("level;volts\n0,25;3.301\n0,5;3.299\n0,75;3.302\n"))
+
+
+def test_spellings_of_a_variable_are_joined_unless_both_are_read_at_once():
+    names = np.where(np.arange(40) % 7, "Temperature", "temperature.")
+    one = read(pd.DataFrame({"time": MINUTES, "sensor": names, "value": A}))
+    assert one.channels == ["Temperature"]
+    np.testing.assert_array_equal(one.main.values[0], A)
+    both = pd.DataFrame({"time": MINUTES, "PaO2": A, "PAO2": B}).melt("time", var_name="sensor")
+    assert read(both).channels == ["PaO2", "PAO2"]
+
+
+def test_a_label_in_another_spelling_does_not_cut_its_run():
+    labels = np.repeat(["idle", "IDLE", "idle", "run"], [9, 1, 10, 20])
+    segments = read_dataset(pd.DataFrame({"a": A, "label": labels})).segments
+    assert segments[["start", "end", "label"]].to_numpy().tolist() == [[0, 20, "idle"], [20, 40, "run"]]
+
+
+@pytest.mark.parametrize("hours", [1 / 6, 2, 8])
+def test_days_of_a_spreadsheet_are_not_taken_for_seconds(hours):
+    days = 45_362 + np.arange(40) * hours / 24
+    with pytest.raises(InputError, match="spreadsheet date or seconds"):
+        read(pd.DataFrame({"time": days, "a": A}))
+    assert read(pd.DataFrame({"date": days, "a": A})).rate == pytest.approx(1 / 3600 / hours)

@@ -21,12 +21,12 @@ def label_key(label: Any) -> str:
 
 
 def spelling_key(label: Any) -> str:
-    """The same for any letter case and spacing. A single letter keeps its case, as codes such as A and a differ.
+    """The same for any letter case, spacing or full stop. A single letter keeps its case, as codes A and a differ.
 
     >>> spelling_key("Inner Race") == spelling_key("inner_race"), spelling_key("A") == spelling_key("a")
     (True, False)
     """
-    key = normalize("NFC", label_key(label))
+    key = re.sub(r"(?<=[^\W\d_])\.$", "", normalize("NFKC", label_key(label)))
     return key if len(key) == 1 else _SEPARATOR.sub("", " ".join(key.casefold().split()))
 
 
@@ -40,8 +40,12 @@ def one_spelling(column: pd.Series) -> pd.Series:
     joined = {other: usual for usual, *others in spellings.values() for other in others}
     if not joined:
         return column
-    note("these spellings are joined: " + listed((f"{other!r} as {usual!r}" for other, usual in joined.items()), 6))
+    note_joined(joined)
     return column.astype(object).replace(joined)
+
+
+def note_joined(joined: dict[Any, Any]) -> None:
+    note("these spellings are joined: " + listed((f"{other!r} as {usual!r}" for other, usual in joined.items()), 6))
 
 
 def spelled_as(column: pd.Series, known: Iterable[Any]) -> pd.Series:

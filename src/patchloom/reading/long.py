@@ -8,6 +8,7 @@ import pandas as pd
 
 from patchloom.data.account import Account, Fate
 from patchloom.data.clock import Clock, from_timestamps, nominal_rate, seconds_since
+from patchloom.data.labels import note_joined, spelling_key
 from patchloom.data.recording import Recording, Stream, as_floats
 from patchloom.errors import MAX_CHANNELS, InputError, check_limit
 from patchloom.feedback import note
@@ -15,7 +16,7 @@ from patchloom.reading.devices import codes_of
 from patchloom.reading.numbers import mark_missing, not_a_number
 from patchloom.reading.options import ReadOptions
 from patchloom.reading.roles import Roles, is_identifier
-from patchloom.reading.table import Table
+from patchloom.reading.table import Table, distinct_names
 from patchloom.reading.timing.clocks import Instants
 from patchloom.reading.timing.ordering import CLASH, Ordered, Ticking, put_in_order
 from patchloom.reading.wide import readings_in
@@ -35,6 +36,7 @@ def long_recording(
     source, (variables, account) = table.source, _variables(table, roles)
     clock = roles.times.clock(instants.sort_values() if isinstance(instants, pd.DatetimeIndex) else instants)
     seconds = instants if clock.origin is None else seconds_since(clock.origin, instants)
+    variables = _spellings_joined(variables, seconds)
     channels = _readings(table, roles, variables, options)
     for column in roles.channels:
         values = readings_in(table.cells, column, roles, options).values
@@ -120,6 +122,18 @@ def _variables(table: Table, roles: Roles) -> tuple[dict[str, np.ndarray], Accou
     first = f"row {table.cells.index[nameless.argmax()] + 1:,}"
     account = Account().skipping(nameless.sum(), f"they have no {roles.variable}", first)
     return {".".join(map(str, name)): rows for name, rows in zip(names, each, strict=True)}, account
+
+
+def _spellings_joined(variables: dict[str, np.ndarray], seconds: np.ndarray) -> dict[str, np.ndarray]:
+    """Names that differ only in spelling are one variable, unless they are read at the same instant."""
+    usual, joined, variables = dict[str, str](), dict[str, str](), dict(variables)
+    for name in sorted(variables, key=lambda name: -len(variables[name])):
+        first = usual.setdefault(spelling_key(name) if len(name) > 2 else name, name)
+        if first != name and not np.isin(seconds[variables[name]], seconds[variables[first]]).any():
+            variables[first], joined[name] = np.union1d(variables[first], variables.pop(name)), first
+    if joined:
+        note_joined(joined)
+    return dict(zip(distinct_names(variables), variables.values(), strict=True))
 
 
 def _check_words(column: pd.Series, words: np.ndarray, source: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -96,7 +97,7 @@ def distinct_names(names: Iterable[str]) -> list[str]:
     ['power (W)', 'power #2 (W)']
     """
     seen, result = Counter[str](), []
-    for name in (name.translate(_PLAIN).strip() for name in names):
+    for name in (normalize("NFC", name).translate(_PLAIN).strip() for name in names):
         base, own = split_unit(name)[0], name
         while seen[own]:
             seen[name] += 1

@@ -139,7 +139,9 @@ class LineReader:
             pa.py_buffer(body),
             arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(body) + 1),
             arrow_csv.ParseOptions(delimiter=dialect.delimiter, invalid_row_handler=on_odd_row),
-            arrow_csv.ConvertOptions(column_types=dates, null_values=NOT_AVAILABLE, decimal_point=dialect.decimal),
+            arrow_csv.ConvertOptions(
+                column_types=dates, null_values=NOT_AVAILABLE, decimal_point=dialect.marks.decimal
+            ),
         )
         self._on_malformed(len(lines) - len(cells))
         run = next((count for count in range(len(rows)) if len(rows) - count not in misfits), None)  # at the end

@@ -27,10 +27,11 @@ def read_json_lines(path: Path, piece_bytes: int | None) -> Iterator[Table]:
 
 def _table(content: bytes, path: Path) -> Table:
     lines = list(filter(bytes.strip, content.removeprefix(codecs.BOM_UTF8).splitlines()))
-    if path.suffix.lower() != ".json":
+    is_json = path.suffix.lower() == ".json"
+    if not is_json:
         check_limit(f"bytes in a line of {path}", max(map(len, lines), default=0), MAX_LINE_BYTES, "write shorter ones")
-    elif lines and not lines[0].rstrip().endswith((b"}", b"]")):  # one value that spans the lines
-        lines = [b" ".join(lines)]
+    if lines and (lines[0].strip() == b"[" or (is_json and not lines[0].rstrip().endswith((b"}", b"]")))):
+        lines = [b" ".join(lines)]  # one value that spans them
     cells, malformed = parse_json_lines(lines)
     if cells.empty:
         raise InputError(f"{path} holds no JSON objects; write one for each instant, each on its own line")

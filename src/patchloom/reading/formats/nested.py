@@ -99,7 +99,8 @@ def _traces(arrays: list[_Array], settings: dict[str, float]) -> Traces:
     unusable = {array.name: why for array in arrays if (why := _why_unusable(array))}
     vectors = (array for array in arrays if np.prod(array.shape) == max(array.shape))
     clocks = {max(array.shape) for array in vectors if _CLOCK_NAME.fullmatch(array.name.rpartition("/")[2])}
-    traces = [own for array in arrays if array.name not in unusable for own in _of_array(array, clocks, settings)]
+    rates = {key: value for key, value in settings.items() if _RATE_NAME.search(key.rpartition("/")[2]) or "dt" in key}
+    traces = [own for array in arrays if array.name not in unusable for own in _of_array(array, clocks, rates)]
     if not (signals := [trace for trace in traces if not trace.aside]) and unusable:
         causes = "; ".join(f"{name} is not read, since {why}" for name, why in list(unusable.items())[:3])
         raise InputError(f"{causes}; save real arrays of (channels, time)")

@@ -230,7 +230,11 @@ def _of_table(table: Table, wanted: _Wanted, options: ReadOptions) -> Dataset:
     label, group = wanted.columns(table)
     parts = table_parts(table, options, label, group)
     recordings, groups = [part.recording for part in parts], [part.group if group else None for part in parts]
-    return Dataset(recordings, [label_runs(part.labels) for part in parts] if label else None, groups)
+    if not label:
+        return Dataset(recordings, None, groups)
+    # Before the runs are found, since a row in another spelling would be a case of its own.
+    labels = [part.labels if wanted.classes is not None else one_spelling(part.labels) for part in parts]
+    return Dataset(recordings, [label_runs(own) for own in labels], groups)
 
 
 def _merged(parts: list[Dataset]) -> Dataset:

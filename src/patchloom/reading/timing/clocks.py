@@ -1,5 +1,6 @@
 """From a table's time columns to instants, and from those to a clock. Files and live streams both come here."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from patchloom.reading.timing.ordering import Ordered, Ticking, put_in_order
 from patchloom.reading.timing.time_columns import DATE_WORD, TimeColumns, epoch_unit, stated_unit
 
 Instants = Any  # a pd.DatetimeIndex, or an array of seconds
+_LOGGING_INTERVALS = [*np.outer([1, 60], [1, 2, 5, 10, 15, 20, 30]).flat, *np.multiply(3600, [1, 2, 3, 4, 8])]
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,11 @@ class Times:
         if column.dtype.kind not in "iuf":
             if is_time_of_day(first := str(column.iloc[0]).strip()):
                 return cls(columns, daily=True, meaning="times of day")
-            if pd.isna(pd.to_numeric(first, errors="coerce")) or len(first) == 8:
+            # One odd cell among numbers does not make them dates.
+            head = column.iloc[:20].astype("str").str.normalize("NFKC").str.strip()
+            if head.str.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?").mean() < 0.5 or re.fullmatch(r"\d{8}", first):
                 return cls(columns, text_format(column, options.dayfirst, table.source, live))
-            column = pd.to_numeric(column, errors="coerce").dropna()
+            column = pd.Series(_floats(column), name=column.name).dropna()
         numbers, unit = column.to_numpy(np.float64), stated_unit(table, column.name)
         if dates := _numbered_dates(table, column.name, numbers, unit, options):
             return cls(columns, dates, meaning="Unix time" if dates.form in EPOCH_UNITS else "dates, as numbers")
@@ -111,9 +115,13 @@ class Times:
         row = int(lacking.argmax())
         if blank := [name for name in self.columns.used if pd.isna(table.cells[name].iloc[row])]:
             count, first = table.cells[blank[0]].isna().sum(), table.cells.index[row] + 1
-            raise InputError(f"{table.source}: {count:,} rows have no {blank[0]}, the first being row {first:,}")
+            rows = f"{count:,} rows have" if count > 1 else "1 row has"
+            raise InputError(f"{table.source}: {rows} no {blank[0]}, the first being row {first:,}")
         cells = table.cells.iloc[row : row + 1]
         odd = [name for name, unit in self.columns.added.items() if np.isnan(_seconds_in(cells[name], unit)[0])]
+        if not odd and self.dates is None and not self.daily and "time" in self.columns.parts:
+            cell, row = cells[self.name].iloc[0], cells.index[0] + 1
+            raise InputError(f"{table.source}: {self.name} holds '{cell}' in row {row:,}, which is not a finite number")
         raise not_a_date(table.cells[[*odd, self.name][0]], row, table.source)
 
     def finer(self, cells: pd.DataFrame) -> np.ndarray | None:
@@ -217,7 +225,7 @@ def _numbered_dates(
     # A spreadsheet's days lie in the same range as seconds since midnight, so only the name can settle it.
     if "date" in name.casefold():
         return DateFormat("spreadsheet")
-    if not rate and np.isclose(1 / step, [24, 48, 96, 144, 288, 1440, 86_400], rtol=0.002).any():
+    if not rate and np.isclose(step * 86_400, _LOGGING_INTERVALS, rtol=0.002).any():
         raise InputError(
             f"{table.source}: {numbers[0]} in {name} may be a spreadsheet date or seconds; name the column 'date' or "
             "'time (s)'"

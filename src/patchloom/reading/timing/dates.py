@@ -118,10 +118,10 @@ def _formats(text: str) -> list[str]:
 
 def digits_format(numbers: np.ndarray, named_date: bool) -> DateFormat | None:
     """For whole numbers that spell dates, such as 20240131. A short form needs its name, or many rows, as evidence."""
-    if not len(numbers) or not 1e5 < numbers[0] < 1e14 or (numbers % 1).any():
+    if not len(numbers) or not 1e5 < numbers[0] < 1e14:
         return None
     text = str(int(numbers[0]))
-    if len(text) not in _DIGITS or not 1900 <= int(text[:4]) <= 2100:
+    if len(text) not in _DIGITS or not 1900 <= int(text[:4]) <= 2100 or (numbers != np.floor(numbers)).any():
         return None
     if not named_date and (len(text) == 6 or len(np.unique(numbers[:200])) < (32 if len(text) == 10 else 5)):
         return None

@@ -23,6 +23,7 @@ from patchloom.errors import MAX_CHANNELS, MAX_LINE_BYTES, InputError, check_lim
 from patchloom.reading.formats.text.cells import kind_of
 from patchloom.reading.formats.text.header import Header, find_header
 from patchloom.reading.formats.text.labview import with_segment_times
+from patchloom.reading.formats.text.marks import Marks, find_marks
 from patchloom.reading.formats.text.settings import listed_columns
 from patchloom.reading.numbers import NOT_AVAILABLE
 from patchloom.reading.table import Stated, Table, as_table, distinct_names
@@ -37,7 +38,7 @@ _LABVIEW = "LabVIEW Measurement"
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
-    decimal: str
+    marks: Marks
     header: Header
     above: list[str]  # the lines before the data
     names_line: str | None  # the one of them that holds the names
@@ -47,6 +48,9 @@ class Dialect:
     def table(self, cells: pd.DataFrame, source: object, account: Account) -> Table:
         """Parsed columns under their names, with what the settings said."""
         header, units = self.header, self.header.units or [""] * len(self.header.kinds)
+        for at, (kind, own) in enumerate(zip(header.kinds, cells.dtypes, strict=False)):
+            if self.marks.thousands and kind == "number" and own.kind == "O":
+                cells.isetitem(at, self.marks.ungrouped(cells.iloc[:, at]))
         if header.names is not None:
             names: list[Any] = distinct_names(header.names)
         else:  # positions count the columns that hold data
@@ -92,7 +96,8 @@ def _encoding(content: bytes, source: object) -> str:
     fits = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
     best = min(fits, key=lambda fit: "utf_8" not in fit.could_be_from_charset, default=None)  # never valid by chance
     if best is None or "\0" in str(best)[:4096]:
-        raise InputError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252; export it as CSV")
+        cause = "holds zero bytes, and so is" if b"\0" in content[:4096] else "is"
+        raise InputError(f"{source} {cause} not text in UTF-8, UTF-16 or Windows-1252; export it as CSV")
     return "utf_8" if "utf_8" in best.could_be_from_charset else best.encoding
 
 
@@ -172,7 +177,7 @@ def sniff(lines: list[str], source: object, stated: Collection[str] = ()) -> Dia
         )
     return Dialect(
         delimiter,
-        _decimal_mark(source, list(rows[header.first_row :]), header, delimiter),
+        find_marks(list(rows[header.first_row :]), header.kinds, delimiter, source),
         header,
         above,
         None if header.row is None else lines[row_ends[header.row] - 1].strip("\r\n"),
@@ -209,16 +214,6 @@ def _delimiter(lines: list[str]) -> str:
     if len(cells) == 2 and is_known(cells[1]) and len(lines[0].split()) == 1:  # one column, with a unit in each cell
         return ","
     return " " if len(cells) > 1 and any(kind_of(cell) == "number" for cell in cells) else ","
-
-
-def _decimal_mark(source: object, rows: list[list[str]], header: Header, delimiter: str) -> str:
-    numbers = [cell for row in rows for cell, kind in zip(row, header.kinds, strict=False) if kind == "number"]
-    with_comma = [cell for cell in numbers if "," in cell and kind_of(cell) == "number"]
-    if not with_comma or any("." in cell and kind_of(cell) == "number" for cell in numbers):
-        return "."
-    if delimiter != ";" and all(re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", cell) for cell in with_comma):
-        raise InputError(f"{source}: the comma in {with_comma[0]} may mark decimals or thousands; save it with neither")
-    return ","
 
 
 def _parse(
@@ -319,7 +314,7 @@ def _rows(
             arrow_csv.ConvertOptions(
                 column_types=dict.fromkeys(as_text, pa.string()),
                 null_values=NOT_AVAILABLE,
-                decimal_point=dialect.decimal,
+                decimal_point=dialect.marks.decimal,
             ),
         )
 
@@ -332,7 +327,7 @@ def _rows(
         if not dialect.ragged:
             raise InputError(f"{source} has a row that does not fit its {len(columns)} columns: {error}") from error
         odd.clear()
-        settings = {"sep": delimiter, "decimal": dialect.decimal, "dtype": dict.fromkeys(as_text, str)}
+        settings = {"sep": delimiter, "decimal": dialect.marks.decimal, "dtype": dict.fromkeys(as_text, str)}
         cells = pd.read_csv(io.BytesIO(content[start:end]), names=columns, usecols=columns, index_col=False, **settings)
         cells = cells.astype(dict.fromkeys(cells.columns[cells.isna().all()], object))
     account = Account()
