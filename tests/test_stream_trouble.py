@@ -15,9 +15,11 @@ TABLE = timed(running(4000, 1))
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_watch_counts_as_a_plain_loop_does(seed):
+@pytest.mark.parametrize("levels", [3, 1000])
+def test_the_watch_counts_as_a_plain_loop_does(seed, levels):
     random = np.random.default_rng(seed)
-    values = random.integers(3, size=40).repeat(random.integers(1, 70, 40)).astype(float)
+    runs = np.where(random.random(2000) < 0.03, random.integers(1, 70, 2000), random.integers(1, 3, 2000))
+    values = random.integers(levels, size=2000).repeat(runs).astype(float)
     values[(random.random(40) < 0.3).repeat(40)[: len(values)].nonzero()] = np.nan
     expected, latest, missing, same = [], np.nan, 0, 0
     for value in values:

@@ -48,7 +48,11 @@ class SensorWatch:
         """
         if "pauses" not in memory:
             memory["pauses"] = np.stack([np.full((*values.shape[:2], 1), start) for start in (np.nan, 0.0, 0.0)])
-        (latest, missing, flat), count = memory["pauses"], values.shape[-1]
+        latest, missing, flat = memory["pauses"]
+        if tail := self._tail_that_matters(values, flat):
+            latest[...], missing[...], flat[...] = values[..., -tail - 1 : -tail], 0, 1
+            values = values[..., -tail:]
+        count = values.shape[-1]
         both = np.concatenate([latest, values], -1)
         if _changes(values, both[..., :-1]).all():
             latest[...], missing[...], flat[...] = values[..., -1:], 0, 1
@@ -66,3 +70,12 @@ class SensorWatch:
             run[..., every - 1 :: every] >= limit for run, limit in zip((without, same), self.limits, strict=True)
         )
         return np.where(dead, DEAD, STUCK * stuck) if dead.any() or stuck.any() else None
+
+    def _tail_that_matters(self, values: np.ndarray, flat: np.ndarray) -> int:
+        """A converter repeats values all the time. If a sparse look finds no long run, only the newest counts."""
+        hop = int(min(self.limits[1].min(), values.shape[-1], 512)) // 8
+        if hop < 4 or (flat + 4 * hop >= self.limits[1]).any() or np.isnan(values.sum()):
+            return 0
+        sparse = values[..., ::hop]
+        same = np.abs(np.diff(sparse)) <= 1e-6 * np.abs(sparse[..., 1:])
+        return 0 if (same[..., 2:] & same[..., 1:-1] & same[..., :-2]).any() else 4 * hop
