@@ -234,6 +234,11 @@ def test_rhythms_beside_beats_are_the_labels_when_they_are_asked_for(real_data):
     spans = read_dataset(real_data("mitdb") / "222.hea", classes=["N", "AFIB", "AFL"]).segments
     assert set(spans["label"]) == {"N", "AFIB", "AFL"}
     assert (spans["end"] > spans["start"]).all()
+    import wfdb
+
+    own = wfdb.read_annotations(real_data("mitdb") / "222", annotator="atr").symbol
+    labels = read(real_data("mitdb") / "222.hea").annotations["label"]
+    assert labels.mask(labels.str.startswith("("), "+").tolist() == list(own)
 
 
 def test_mdf_groups_keep_their_clocks_and_invalid_samples_are_missing(tmp_path):

@@ -45,6 +45,7 @@ def test_mutations_are_read_or_refused(name):
     ("name", "content", "accepted"),
     [
         ("lengths", b"\x1d5", True),
+        ("table", b"Jan 2020,1\nFeb 2020,2\n9999-12-31 2020,3\n", True),
         ("manifest", b"start\na.csv,x," + b"9" * 20, False),
         ("stream", b"time,shake,flow,pressure\n2024-01-01,1,2,3\n2024-02-01,1,2,3\n", False),
     ],

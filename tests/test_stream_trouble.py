@@ -165,6 +165,11 @@ def test_a_header_that_loses_a_column_is_a_dead_sensor(rows_of):
     )
 
 
+def test_a_header_soon_after_the_first_that_keeps_one_sensor_loses_no_rows(rows_of):
+    status, rows, _ = rows_of(csv(TABLE[:96]) + csv(TABLE[96:800][["flow", "time"]]))
+    assert (status, len(rows), rows["present"].iloc[0], rows["sensor"].iloc[-1]) == (0, 50, 1, "dead")
+
+
 @pytest.mark.parametrize(
     ("later", "cause"),
     [

@@ -76,7 +76,7 @@ def from_timestamps(stamps: pd.DatetimeIndex, name: str | None) -> tuple[Clock, 
     steps = np.diff(seconds[: 2**16])
     days = np.median(steps[steps > 0]) / _DAY if (steps > 0).any() else 0.0
     fits = []
-    for offset, step in _calendars(days):
+    for offset, step in _calendars(days) if stamps[-1].year < 5000 else ():  # or a step runs past the year 9999
         if (rows := _steps_to(stamps, offset)) is not None:
             fits.append((rows[-1], Clock(name, stamps[0], calendar=offset, calendar_step=step), rows * step))
     if not fits:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -74,7 +74,8 @@ class LineReader:
             return lines
         numeric = list(map(holds_numbers, text))
         # What follows a later header must not decide what the first one means.
-        headers = [at for at, line in enumerate(head) if not numeric[at] and self._header_in(line)]
+        first = next((text[at] for at, line in enumerate(head) if not numeric[at] and self._header_in(line)), "")
+        headers = [at for at, line in enumerate(head) if not numeric[at] and self._header_in(line, _names_in(first))]
         later = next((at for at in headers[1:] if any(numeric[headers[0] : at])), None)
         if later is None and sum(numeric[-2:]) < 2 and len(head) < HEAD_LINES and not last:
             return []
@@ -89,14 +90,12 @@ class LineReader:
         self._head, self._keys = head[:later], dict.fromkeys(self._format.header.names or self._keys or [""])
         return lines[len(self._format.above) :]
 
-    def _header_in(self, line: bytes) -> bytes | None:
+    def _header_in(self, line: bytes, others: Iterable[str] = ()) -> bytes | None:
         """The line, if it names two of the columns or the only one. A restart may leave part of a row before it."""
-        known = {name_key(name) for name in (*self._keys, *self._channels) if not name.isdigit()} - {""}
+        known = {name_key(name) for name in (*self._keys, *self._channels, *others) if not name.isdigit()} - {""}
         for own in line[_CUT_OFF.match(line).end() :], line:  # type: ignore[union-attr]
             text = own[:100_000].decode("utf-8-sig", errors="replace")
-            cells = re.split(r"[,;\t|]" if re.search(r"[,;\t|]", text) else " +", text)
-            names = {name_key(cell.strip(' "')) for cell in cells}
-            if known and len(names & known) >= min(2, len(known)) and not holds_numbers(text):
+            if known and len(_names_in(text) & known) >= min(2, len(known)) and not holds_numbers(text):
                 return own
         return None
 
@@ -168,3 +167,8 @@ class LineReader:
         self._keys = dict.fromkeys(json.loads(state["keys"].tobytes()))
         if state["settled"]:
             self._settle(last=True)
+
+
+def _names_in(line: str) -> set[str]:
+    cells = re.split(r"[,;\t|]" if re.search(r"[,;\t|]", line) else " +", line)
+    return {name_key(cell.strip(' "')) for cell in cells}

@@ -53,12 +53,11 @@ def read_wfdb(path: Path) -> Traces:
 
 
 def _marks(notes: Any, rate: float, end: float) -> list[tuple[float, float, str]]:
-    """Each annotation as a point. A note such as "(AFIB" also starts a rhythm, which lasts until the next."""
-    instants = notes.sample / (notes.fs or rate)
-    rhythms = [
-        (at, text.strip("\0 ")[1:]) for at, text in zip(instants, notes.aux_note, strict=True) if text[:1] == "("
-    ]
-    ends = [*(at for at, _ in rhythms[1:]), end][: len(rhythms)]
-    spans = [(at, until, name) for (at, name), until in zip(rhythms, ends, strict=True) if until > at]
-    only_rhythms = spans and set(notes.symbol) <= {"+"}
-    return spans if only_rhythms else [*zip(instants, instants, notes.symbol, strict=True), *spans]
+    """Each annotation as a point, but a change of rhythm, such as "(AFIB", as a span that lasts until the next."""
+    starts, labels = notes.sample / (notes.fs or rate), list(notes.symbol)
+    rhythms = [row for row, text in enumerate(notes.aux_note) if text[:1] == "(" and labels[row] in '+"']
+    ends, alone = starts.copy(), len(rhythms) == len(labels)
+    ends[rhythms] = np.append(starts[rhythms], end)[1:]
+    for row in rhythms:  # beside beats it keeps its bracket, since N is a beat too
+        labels[row] = notes.aux_note[row].strip("\0 ")[alone:]
+    return list(zip(starts, ends, labels, strict=True))

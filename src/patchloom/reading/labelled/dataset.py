@@ -179,8 +179,9 @@ def annotated_segments(recording: Recording, classes: Any = None) -> pd.DataFram
     assert marks is not None
     start, end = (np.array([recording.main.row(seconds) for seconds in marks[name]]) for name in ("start", "end"))
     spans, points = (end > start) & (end > 0) & (start <= last), (end == start) & (start >= 0) & (start <= last)
+    if beats := points.any() and recording.source.lower().endswith(".hea"):
+        marks = marks.assign(label=marks["label"].mask(spans, marks["label"].str.removeprefix("(")))
     named = [len(set(marks["label"][kind]) & set(map(label_key, classes or ()))) for kind in (spans, points)]
-    beats = points.any() and recording.source.lower().endswith(".hea")
     if named[0] > named[1] or (named[0] == named[1] and spans.any() and not beats):
         return pd.DataFrame({"start": start.clip(0), "end": end.clip(max=last + 1), "label": marks["label"]})[spans]
     return pd.DataFrame({"at": start, "label": marks["label"]})[points]
