@@ -93,6 +93,19 @@ def recipes():
     known = Forecaster(4, known="load", calendar=True, series="store", context=32, steps=20)
     given = {"table": ahead.replace({np.nan: None})[ahead.index % 130 > 90].to_dict("list")}
     yield "forecaster-known", lambda: known.fit(cases({"table": dated})), given
+    if FORMAT < 3:
+        return
+    wearing = running(400).assign(wear=np.arange(400) / 100)
+    regressor = Regressor(32, rate=100, **tiny)
+    yield "regressor-end", lambda: regressor.fit(patchloom.read_dataset(wearing, "wear")), {"array": [normal]}
+    stopped = {"array": [[*own[:60], *[own[60]] * 100] for own in normal]}
+    yield "detector-stuck", lambda: AnomalyDetector(rate=100, patch=8, steps=20).fit(running()), stopped
+    halves = dated.drop(columns="store").assign(date=pd.date_range("2024-01-01", periods=260, freq="30min").astype(str))
+    yield (
+        "forecaster-held",
+        lambda: Forecaster(4, context=32, steps=20).fit(table),
+        {"table": halves[:90].to_dict("list")},
+    )
 
 
 if __name__ == "__main__":

@@ -64,3 +64,4 @@ if __name__ == "__main__":
             expected = as_table(rows(model, data, slice(stop, None), state, resume=True))
             expected.to_csv(state.with_suffix(".csv"), index=False, float_format="%.6g")
             state.write_bytes(saved)
+            state.with_name(f".{state.name}.lock").unlink(missing_ok=True)
