@@ -30,6 +30,7 @@ def write_files(folder):
     X, y = waves(24, 400)
     run = timed(pd.DataFrame(np.hstack(X).T, columns=["acc.x (g)", "acc.y (g)"]))
     run.assign(fault=y.repeat(400), machine=run.index // 1600).to_csv("runs.csv", index=False)
+    run.assign(engine=run.index // 1600, life=1599 - run.index % 1600).to_csv("engines.csv", index=False)
     for name in "monday", "normal", "pump":
         run[:3000].to_csv(f"{name}.csv", index=False)
     seasons(1200).to_csv("load.csv", index=False)
