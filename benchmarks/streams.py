@@ -62,7 +62,8 @@ def many(folder: str) -> dict[str, Any]:
         together.push(np.stack([part] * STREAMS))
     seconds = {
         "apart": timed(lambda: [live.push(chunk) for chunk in chunks for live in apart])[1],
-        "together": timed(lambda: [together.push(np.stack([chunk] * STREAMS)) for chunk in chunks])[1],
+        # Once through is so brief that a single pause would halve the figure.
+        "together": timed(lambda: [together.push(np.stack([chunk] * STREAMS)) for chunk in chunks * 20])[1] / 20,
     }
     return {name: 5 * STREAMS / took for name, took in seconds.items()}
 
