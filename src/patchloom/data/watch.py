@@ -2,7 +2,7 @@
 
 import numpy as np
 
-WORKING, DEAD, STUCK = 0, 1, 2
+DEAD, STUCK = 1, 2  # and 0 for a sensor that works
 STATES = (None, "dead", "stuck")
 _LEAST_CHANGES = 10  # a channel with fewer in training, such as a setpoint, may stay as it is for ever
 

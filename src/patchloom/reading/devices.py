@@ -47,6 +47,12 @@ def codes_of(cells: pd.DataFrame, names: list[str]) -> np.ndarray:
     return codes
 
 
+def rows_of_each(codes: np.ndarray) -> list[np.ndarray]:
+    """The places that have each code, in the order of the codes."""
+    order = np.argsort(codes, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
+
+
 def follow_each_other(cells: pd.DataFrame, names: list[str], instants: Any) -> bool:
     """Whether each value of these columns takes over where the last one stopped, as when a sensor is replaced."""
     changes = np.flatnonzero(np.diff(codes_of(cells, names)))

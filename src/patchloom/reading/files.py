@@ -32,13 +32,11 @@ def find_recordings(paths: PathLike | Sequence[PathLike]) -> list[Path]:
     """A path for each recording: its file, its WFDB header, or the folder of a wristband or of a table's parts."""
     files = find_files(paths, TABLE_SUFFIXES)
     named = set(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
-    found = [file for file in files if file not in named]
+    found = set(files) - named
     exports = set(filter(empatica.is_export, {file.parent for file in found}))
     # A folder stands for its parts only if none of them was left out.
     tables = {
-        folder
-        for folder in set(map(parquet.table_folder, found))
-        if folder and set(parquet.parts_in(folder)) <= set(found)
+        folder for folder in set(map(parquet.table_folder, found)) if folder and set(parquet.parts_in(folder)) <= found
     }
 
     def whole(file: Path) -> Path:
@@ -46,13 +44,9 @@ def find_recordings(paths: PathLike | Sequence[PathLike]) -> list[Path]:
             return file.with_suffix(".hea")
         if file in named:
             return file
-        return (
-            file.parent
-            if file.parent in exports
-            else folder
-            if (folder := parquet.table_folder(file)) in tables
-            else file
-        )
+        if file.parent in exports:
+            return file.parent
+        return folder if (folder := parquet.table_folder(file)) in tables else file
 
     records = dict.fromkeys(map(whole, files))
     segments = {own for file in records if file.suffix.lower() == ".hea" for own in physionet.segment_headers(file)}

@@ -68,11 +68,13 @@ def _end_to_end(parts: list[Recording], source: str) -> Recording | None:
     clock = replace(parts[0].clock, calendar=None, setbacks=())
     seconds = [part.main.seconds(np.arange(len(part))) for part in parts]
     if clock.origin is not None:
-        stamps = [part.clock.stamps(own) for part, own in zip(parts, seconds, strict=True)]
         calendars = any(part.clock.calendar for part in parts)
         lead, setbacks = 0.0, list[tuple[float, float]]()
         for index, part in enumerate(parts):  # each goes on from where the clock stood after those before it
-            own = clock.seconds_of(stamps[index]) if calendars else seconds[index] + clock.seconds(part.clock.origin)
+            if calendars:
+                own = clock.seconds_of(part.clock.stamps(seconds[index]))
+            else:
+                own = seconds[index] + clock.seconds(part.clock.origin)
             setbacks += [
                 (own[0] - seconds[index][0] + lead + start, lead + more) for start, more in part.clock.setbacks
             ]

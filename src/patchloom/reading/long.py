@@ -12,7 +12,7 @@ from patchloom.data.labels import note_joined, spelling_key
 from patchloom.data.recording import Recording, Stream, as_floats
 from patchloom.errors import MAX_CHANNELS, InputError, check_limit
 from patchloom.feedback import note
-from patchloom.reading.devices import codes_of
+from patchloom.reading.devices import codes_of, rows_of_each
 from patchloom.reading.numbers import mark_missing, not_a_number
 from patchloom.reading.options import ReadOptions
 from patchloom.reading.roles import Roles, is_identifier
@@ -116,8 +116,7 @@ def _variables(table: Table, roles: Roles) -> tuple[dict[str, np.ndarray], Accou
         raise InputError(f"{table.source}: {roles.variable} is empty, so the readings have no names")
     codes = codes_of(table.cells, keys)
     check_limit(f"variables in {table.source}", int(codes.max()) + 1, MAX_CHANNELS, "is variable the right column?")
-    order = np.argsort(codes, kind="stable")
-    each = [rows for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if not nameless[rows[0]]]
+    each = [rows for rows in rows_of_each(codes) if not nameless[rows[0]]]
     names = zip(*(table.cells[key].iloc[[rows[0] for rows in each]].tolist() for key in keys), strict=True)
     first = f"row {table.cells.index[nameless.argmax()] + 1:,}"
     account = Account().skipping(nameless.sum(), f"they have no {roles.variable}", first)

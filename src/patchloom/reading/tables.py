@@ -11,7 +11,7 @@ from patchloom.data.account import Account
 from patchloom.data.labels import one_spelling
 from patchloom.data.recording import Recording
 from patchloom.errors import InputError, listed
-from patchloom.reading.devices import codes_of, follow_each_other
+from patchloom.reading.devices import codes_of, follow_each_other, rows_of_each
 from patchloom.reading.joining import side_by_side, with_chosen
 from patchloom.reading.long import long_recording
 from patchloom.reading.options import ReadOptions
@@ -83,9 +83,7 @@ def _split(table: Table, keys: list[str]) -> list[tuple[Any, Table, np.ndarray |
         if (lacking := blank & table.cells.notna().any(axis=1).to_numpy()).any():
             raise InputError(f"{table.source}: row {cells.index[lacking.argmax()] + 1:,} has no {keys[0]}")
         used = used[~blank]
-    codes = codes_of(cells, keys)[used]
-    order, parts = np.argsort(codes, kind="stable"), []
-    each = np.split(used[order], np.flatnonzero(np.diff(codes[order])) + 1)
+    each, parts = [used[rows] for rows in rows_of_each(codes_of(cells, keys)[used])], []
     for rows, values in zip(each, cells.iloc[[rows[0] for rows in each]].itertuples(index=False), strict=True):
         place = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] == len(rows) - 1 else rows
         which = ", ".join(f"{name} {value}" for name, value in zip(keys, values, strict=True))

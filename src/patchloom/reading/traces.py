@@ -29,8 +29,9 @@ class Traces:
     def whole(self, options: ReadOptions, source: str) -> Recording:
         self._check_size(source)
         recording = next(self.pieces(options, source, None))
-        marks = pd.DataFrame(self.marks, columns=["start", "end", "label"])
-        return replace(recording, annotations=marks if len(marks) else None)
+        if not self.marks:
+            return recording
+        return replace(recording, annotations=pd.DataFrame(self.marks, columns=["start", "end", "label"]))
 
     def table_with(self, column: str, source: str) -> Table | None:
         """The arrays as a table, if one of that name has an entry for each sample."""

@@ -69,8 +69,7 @@ class Stepper:
 
     def whole(self, signal: Signal) -> pd.DataFrame:
         rows = self.add(signal.values[None], signal.times, signal.recording.clock, signal.rate)
-        last = self.finish(signal.recording.clock, signal.rate)
-        return rows if last is None else pd.concat([rows, last], ignore_index=True) if len(rows) else last
+        return self.finish(rows, signal.recording.clock, signal.rate)
 
     def add(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> pd.DataFrame:
         """The rows that (streams, channels, time) samples complete."""
@@ -101,20 +100,21 @@ class Stepper:
         self.recent, self.times = values[..., needed].copy(), None if times is None else times[needed].copy()
         return rows
 
-    def finish(self, clock: Clock, rate: float | None) -> pd.DataFrame | None:
-        """The row that ends on the newest sample, unless it has been given. A short signal is padded in front."""
+    def finish(self, rows: pd.DataFrame, clock: Clock, rate: float | None) -> pd.DataFrame:
+        """`rows`, and one that ends on the newest sample unless it was given. A short signal is padded in front."""
         steps = self.steps
         if self.recent is None or self.answered == self.seen:
-            return None
+            return rows
         if steps.whole_window is None and (steps.causal or self.answered):
-            return None
+            return rows
         (answer, length), held = steps.whole_window or (steps.answer, steps.span), self.recent.shape[-1]
         self.answered = self.seen
         padded = np.pad(
             self.recent[..., -length:], ((0, 0), (0, 0), (max(0, length - held), 0)), constant_values=np.nan
         )
         timeline = Timeline(clock, rate, self.times, self.seen - held)
-        return self._table([answer(padded, 1, Memory())], [np.array([held])], self.recent, timeline)
+        last = self._table([answer(padded, 1, Memory())], [np.array([held])], self.recent, timeline)
+        return pd.concat([rows, last], ignore_index=True) if len(rows) else last
 
     def _table(
         self, answers: list[Columns], ends: list[np.ndarray], values: np.ndarray, timeline: Timeline

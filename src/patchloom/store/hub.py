@@ -7,7 +7,7 @@ from pathlib import Path
 from patchloom.errors import InputError
 from patchloom.store.tensors import SHARD_INDEX, find_weights, read_json, read_shapes
 
-_HUB_NAME = re.compile(r"(?P<repository>[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)(@(?P<revision>\w[\w.-]*(/\w[\w.-]*)*))?")
+_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*(@\w[\w.-]*(/\w[\w.-]*)*)?")
 _FILES = ["config.json", "preprocessor_config.json", "model.safetensors", SHARD_INDEX, "model-*-of-*.safetensors"]
 
 

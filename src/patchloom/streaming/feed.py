@@ -108,9 +108,8 @@ class Feed:
             return self._rows(table)
         if self.schema.slow and table.named:  # the first chunks need not hold every sensor
             keys = set(map(name_key, table.names))
-            if len(absent := [name for name in self.schema.channels if name_key(name) not in keys]) < len(
-                self.schema.channels
-            ):
+            absent = [name for name in self.schema.channels if name_key(name) not in keys]
+            if len(absent) < len(self.schema.channels):
                 table = replace(table, cells=table.cells.assign(**dict.fromkeys(absent, np.nan)))
         if self._first is not None:
             table = replace(table, cells=pd.concat([self._first.cells, table.cells], ignore_index=True))

@@ -75,7 +75,8 @@ class LineReader:
         numeric = list(map(holds_numbers, text))
         # What follows a later header must not decide what the first one means.
         first = next((text[at] for at, line in enumerate(head) if not numeric[at] and self._header_in(line)), "")
-        headers = [at for at, line in enumerate(head) if not numeric[at] and self._header_in(line, _names_in(first))]
+        names = _names_in(first)
+        headers = [at for at, line in enumerate(head) if not numeric[at] and self._header_in(line, names)]
         later = next((at for at in headers[1:] if any(numeric[headers[0] : at])), None)
         if later is None and sum(numeric[-2:]) < 2 and len(head) < HEAD_LINES and not last:
             return []

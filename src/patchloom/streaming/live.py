@@ -48,8 +48,7 @@ class LiveStream:
     def flush(self) -> pd.DataFrame:
         """At the end of a stream: the rows that were waiting for late samples, and one that ends on the newest."""
         rows = self._rows(self._feed.flush())
-        last = self._stepper.finish(self._feed.clock, self._feed.rate)
-        return rows if last is None else pd.concat([rows, last], ignore_index=True) if len(rows) else last
+        return self._stepper.finish(rows, self._feed.clock, self._feed.rate)
 
     def events(self) -> list[dict[str, Any]]:
         """Since the last call, each time that a sensor became "dead" or "stuck", or was "working" again."""

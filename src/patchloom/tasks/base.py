@@ -264,26 +264,11 @@ class SensorModel(Fitted, BaseEstimator):
                 is_long = not isinstance(piece, Recording) and bool(assign_roles(piece, reading, live=True).variable)
             piece = piece_as_recording(piece, reading) if is_long else piece
             if live is None:  # a recording's channels are chosen already
-                chosen = (
-                    {
-                        "rate": piece.rate,
-                        "channels": None,
-                        "exclude": None,
-                        "time": None,
-                        "variable": None,
-                        "value": None,
-                    }
-                    if isinstance(piece, Recording)
-                    else {}
-                )
-                live = self._live(
-                    steps or self._stepping(),
-                    None,
-                    None,
-                    not chosen,
-                    max(FIRST_ROWS + 1, len(piece)),
-                    **options | chosen,
-                )
+                chosen: dict[str, Any] = {}
+                if isinstance(piece, Recording):
+                    chosen = {"rate": piece.rate} | dict.fromkeys(("channels", "exclude", "time", "variable", "value"))
+                first_rows = max(FIRST_ROWS + 1, len(piece))
+                live = self._live(steps or self._stepping(), None, None, not chosen, first_rows, **options | chosen)
             yield live.push(piece)
         yield from [] if live is None else [live.flush()]
 

@@ -26,7 +26,7 @@ def events(steps: pd.DataFrame, channels: Sequence[str], threshold: float) -> pd
             rows = np.flatnonzero(states[:, place] == state)
             first, last = _bounds(steps.index[rows], 1)
             peaks = np.fmax.reduceat(scores[rows, place], first).clip(min=STOPPED_SCORE * threshold)
-            own = _rows(steps.iloc[rows], first, last, peaks, STATES[state], channels, np.eye(len(channels))[[place]])
+            own = _rows(steps.iloc[rows], first, last, peaks, STATES[state], channels, np.eye(1, len(channels), place))
             # Until a sensor is known to be stuck, it alarms as one that has gone quiet. That is the same event.
             quiet = table[table["channel"] == channels[place]]
             before = np.searchsorted(quiet["last"], own["first"] - CALM_STEPS)

@@ -53,9 +53,10 @@ def read_parquet(path: Path, piece_bytes: int | None) -> Iterator[Table]:
 
     files = list(map(str, parts_in(path)))
     found: Any = dataset.dataset(files, format="parquet", partitioning="hive", partition_base_dir=str(path))
-    keys = [name for name in found.partitioning.schema.names if name not in parquet.read_schema(files[0]).names]
+    schemas = list(map(parquet.read_schema, files))
+    keys = [name for name in found.partitioning.schema.names if name not in schemas[0].names]
     # Later parts may have gained columns, or hold values where the first has none.
-    schema = pa.unify_schemas([*map(parquet.read_schema, files), found.schema], promote_options="permissive")
+    schema = pa.unify_schemas([*schemas, found.schema], promote_options="permissive")
     found = dataset.dataset(files, schema, format="parquet", partitioning="hive", partition_base_dir=str(path))
     stated = Stated(aside={name: "it is a key of the folders" for name in keys if not is_device_name(name)})
     rows = piece_bytes and 1 + piece_bytes // (8 * len(schema))

@@ -209,7 +209,7 @@ def parse_dates(column: pd.Series, dates: DateFormat) -> pd.DatetimeIndex:
         stamps = pd.DatetimeIndex(pd.to_datetime(ticks, unit=dates.form, errors="coerce"))
         return stamps.round("us").as_unit("us") if ticks.dtype.kind == "f" else stamps
     text = column.astype("str")
-    if column.dtype.kind == "f" or not isinstance(column.dtype, pd.StringDtype):
+    if not isinstance(column.dtype, pd.StringDtype):
         text = text.str.strip().str.removesuffix(".0")
     if dates.respelled:
         text = text.map({cell: _plain(cell) for cell in text.dropna().unique().tolist()}).astype("str")

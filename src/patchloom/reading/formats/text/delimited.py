@@ -48,9 +48,10 @@ class Dialect:
     def table(self, cells: pd.DataFrame, source: object, account: Account) -> Table:
         """Parsed columns under their names, with what the settings said."""
         header, units = self.header, self.header.units or [""] * len(self.header.kinds)
-        for at, (kind, own) in enumerate(zip(header.kinds, cells.dtypes, strict=False)):
-            if self.marks.thousands and kind == "number" and own.kind == "O":
-                cells.isetitem(at, self.marks.ungrouped(cells.iloc[:, at]))
+        if self.marks.thousands:
+            for at, (kind, own) in enumerate(zip(header.kinds, cells.dtypes, strict=False)):
+                if kind == "number" and own.kind == "O":
+                    cells.isetitem(at, self.marks.ungrouped(cells.iloc[:, at]))
         if header.names is not None:
             names: list[Any] = distinct_names(header.names)
         else:  # positions count the columns that hold data

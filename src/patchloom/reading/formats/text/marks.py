@@ -29,10 +29,8 @@ class Marks(NamedTuple):
 
 def find_marks(rows: Rows, kinds: list[str], delimiter: str, source: object) -> Marks:
     """By all the numbers of the first rows, since 1.817 alone can be either."""
-    cells = [
-        (at, cell) for row in rows for at, cell in enumerate(row[: len(kinds)]) if "," in cell and kinds[at] == "number"
-    ]
-    if not any(kind_of(cell) == "number" for _, cell in cells):
+    commas = [cell for row in rows for cell, kind in zip(row, kinds, strict=False) if "," in cell and kind == "number"]
+    if not any(kind_of(cell) == "number" for cell in commas):
         return Marks()
     columns = [
         [row[at] for row in rows if len(row) > at and kind_of(row[at]) == "number"]
@@ -43,7 +41,7 @@ def find_marks(rows: Rows, kinds: list[str], delimiter: str, source: object) -> 
         return Marks(".", "," if _marks_thousands(",", columns) else None)
     pointed = next((cell for column in columns for cell in column if "." in cell), None)
     if not _marks_decimals(",", columns) and (delimiter != ";" or pointed):
-        raise InputError(f"{source}: the comma in {cells[0][1]} may mark decimals or thousands; save it with neither")
+        raise InputError(f"{source}: the comma in {commas[0]} may mark decimals or thousands; save it with neither")
     if pointed and not _marks_thousands(".", columns):
         raise InputError(f"{source}: the point in {pointed} may mark decimals or thousands; save it with neither")
     return Marks(",", ".")
