@@ -21,6 +21,7 @@ from patchloom.tasks.images import ImageModel
 from patchloom.tasks.optimizing import in_int8
 
 FOLDER = Path(__file__).parent / "models"
+IDENTITIES = FOLDER / "identities.json"
 
 
 def cases(given):
@@ -110,8 +111,14 @@ def recipes():
 
 if __name__ == "__main__":
     for name, fit, given in recipes():
-        if not list(FOLDER.glob(f"*-{name}")):
+        if not (folder := FOLDER / f"{FORMAT}-{name}").exists():
             made = fit()
-            (made if hasattr(made, "save") else next(made)).save(folder := FOLDER / f"{FORMAT}-{name}")
-            expected = answers(patchloom.load(folder, precision="float32"), given)
-            (folder / "expected.json").write_text(json.dumps({"input": given, "answers": expected.tolist()}))
+            (made if hasattr(made, "save") else next(made)).save(folder)
+            model = patchloom.load(folder, precision="float32")
+            expected = {"input": given, "answers": answers(model, given).tolist()}
+            expected |= {"embeddings": model.embed(cases(given)).tolist()} if hasattr(model, "embed") else {}
+            (folder / "expected.json").write_text(json.dumps(expected))
+    # Stream states and search indexes name their model by its identity, so that must never change either.
+    known = json.loads(IDENTITIES.read_text()) if IDENTITIES.exists() else {}
+    found = {path.name: patchloom.load(path).identity() for path in FOLDER.glob(f"[1-{FORMAT}]-*")}
+    IDENTITIES.write_text(json.dumps(found | known, indent=1, sort_keys=True) + "\n")
