@@ -47,7 +47,7 @@ def patchloom(path: str, seed: int, tokenizer: str = "auto") -> dict[str, Any]:
 def few_labels(path: str, seed: int) -> dict[str, Any]:
     """A twentieth of the training windows keep their labels. Pretraining sees them all, and no test person."""
     from patchloom import Classifier, Pretrainer
-    from patchloom.tasks import classifier
+    from patchloom.windows import classifier
 
     data = dict(np.load(path))
     few = np.random.default_rng(seed).permutation(len(data["y"]))[: len(data["y"]) // 20]

@@ -51,7 +51,7 @@ def wristband(folder: str) -> dict[str, Any]:
     for recording, start, end, label, person in data.segments.itertuples(index=False):
         own = data.recordings[recording]
         for first in np.arange(start / own.rate, end / own.rate - WINDOW + 1e-6, HOP):
-            spans = [(stream, max(0, stream.row(first)), max(0, stream.row(first + WINDOW))) for stream in own.streams]
+            spans = [(stream, max(0, stream.row(first)), max(0, stream.row(first + WINDOW))) for stream in own.tracks]
             features.append(
                 [x for stream, low, high in spans for values in stream.values for x in summary(values[low:high])]
             )

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import patchloom
-from patchloom.tasks.plots import draw_details
+from patchloom.scoring.plots import draw_details
 
 OUT = Path(__file__).resolve().parent / "pictures"
 

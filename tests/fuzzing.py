@@ -77,7 +77,7 @@ def lengths(content):
     from patchloom import InputError
     from patchloom.data.lengths import to_samples
     from patchloom.data.units import conversion, split_unit
-    from patchloom.training.thresholds import Tolerance
+    from patchloom.detection.thresholds import Tolerance
 
     text = content.decode(errors="replace")
     conversion(split_unit(text)[1] or text, "g")
@@ -131,7 +131,9 @@ if __name__ == "__main__":
     chosen = TARGETS[sys.argv.pop(1)]
     logging.disable()
     with tempfile.TemporaryDirectory() as corpus:
-        with atheris.instrument_imports(include=["patchloom.data", "patchloom.store", "patchloom.training.thresholds"]):
+        with atheris.instrument_imports(
+            include=["patchloom.data", "patchloom.store", "patchloom.detection.thresholds"]
+        ):
             for number, seed in enumerate(seeds(chosen)):
                 Path(corpus, str(number)).write_bytes(seed)
                 attempt(chosen, seed)

@@ -17,8 +17,8 @@ from helpers import marked, running, seasons, waves
 import patchloom
 from patchloom import AnomalyDetector, Classifier, Forecaster, Recording, Regressor
 from patchloom.store.folder import FORMAT
-from patchloom.tasks.images import ImageModel
-from patchloom.tasks.optimizing import in_int8
+from patchloom.vision.model import ImageModel
+from patchloom.vision.optimizing import in_int8
 
 FOLDER = Path(__file__).parent / "models"
 IDENTITIES = FOLDER / "identities.json"

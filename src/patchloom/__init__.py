@@ -12,24 +12,24 @@ from patchloom.errors import InputError
 if TYPE_CHECKING:
     from patchloom import nn
     from patchloom.data.recording import Recording
+    from patchloom.detection.detector import AnomalyDetector
+    from patchloom.forecasting.forecaster import Forecaster
     from patchloom.patches import kernel_to_projection, patch_embed, patchify, projection_to_kernel
     from patchloom.reading.labelled.dataset import Dataset
     from patchloom.reading.labelled.datasets import read_dataset
     from patchloom.reading.recordings import read
     from patchloom.store.configs import AdaptiveConfig, ValuesConfig
-    from patchloom.tasks.classifier import Classifier
-    from patchloom.tasks.detector import AnomalyDetector
-    from patchloom.tasks.evaluation import evaluate
-    from patchloom.tasks.exporting import export
-    from patchloom.tasks.forecaster import Forecaster
-    from patchloom.tasks.image_classifier import ImageClassifier
-    from patchloom.tasks.inspection import inspect
-    from patchloom.tasks.loading import load
-    from patchloom.tasks.optimizing import optimize
-    from patchloom.tasks.pretrainer import Pretrainer
-    from patchloom.tasks.regressor import Regressor
-    from patchloom.tasks.similarity import similar
-    from patchloom.tasks.sweeps import sweep
+    from patchloom.vision.classifier import ImageClassifier
+    from patchloom.vision.optimizing import optimize
+    from patchloom.windows.classifier import Classifier
+    from patchloom.windows.pretrainer import Pretrainer
+    from patchloom.windows.regressor import Regressor
+    from patchloom.workflows.evaluating import evaluate
+    from patchloom.workflows.exporting import export
+    from patchloom.workflows.inspection import inspect
+    from patchloom.workflows.loading import load
+    from patchloom.workflows.similarity import similar
+    from patchloom.workflows.sweeps import sweep
 
 __version__ = "0.1.0"
 
@@ -63,28 +63,28 @@ __all__ = [
 
 _HOMES = {
     "AdaptiveConfig": "store.configs",
-    "AnomalyDetector": "tasks.detector",
-    "Classifier": "tasks.classifier",
+    "AnomalyDetector": "detection.detector",
+    "Classifier": "windows.classifier",
     "Dataset": "reading.labelled.dataset",
-    "Forecaster": "tasks.forecaster",
-    "ImageClassifier": "tasks.image_classifier",
-    "Pretrainer": "tasks.pretrainer",
+    "Forecaster": "forecasting.forecaster",
+    "ImageClassifier": "vision.classifier",
+    "Pretrainer": "windows.pretrainer",
     "Recording": "data.recording",
-    "Regressor": "tasks.regressor",
+    "Regressor": "windows.regressor",
     "ValuesConfig": "store.configs",
-    "evaluate": "tasks.evaluation",
-    "export": "tasks.exporting",
-    "inspect": "tasks.inspection",
+    "evaluate": "workflows.evaluating",
+    "export": "workflows.exporting",
+    "inspect": "workflows.inspection",
     "kernel_to_projection": "patches",
-    "load": "tasks.loading",
-    "optimize": "tasks.optimizing",
+    "load": "workflows.loading",
+    "optimize": "vision.optimizing",
     "patch_embed": "patches",
     "patchify": "patches",
     "projection_to_kernel": "patches",
     "read": "reading.recordings",
     "read_dataset": "reading.labelled.datasets",
-    "similar": "tasks.similarity",
-    "sweep": "tasks.sweeps",
+    "similar": "workflows.similarity",
+    "sweep": "workflows.sweeps",
 }
 
 

@@ -4,8 +4,8 @@ import typer
 
 import patchloom
 from patchloom.cli import options
-from patchloom.cli.output import check_report
 from patchloom.cli.terminal import exit_if_unread, print_evaluation
+from patchloom.scoring.tables import check_report
 
 
 def evaluate(

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import patchloom
 from patchloom.cli import options
-from patchloom.cli.output import check_report
 from patchloom.cli.terminal import exit_if_unread, is_follower, print_evaluation, tell, under_torchrun
 from patchloom.errors import InputError, listed
+from patchloom.scoring.tables import check_report
 
 if TYPE_CHECKING:
-    from patchloom.tasks.holdout import Fitter
-    from patchloom.tasks.scores import Evaluation
+    from patchloom.scoring.evaluation import Evaluation
+    from patchloom.scoring.holdout import Fitter
 
 
 def check_out(out: Path, report: Path | None) -> None:
@@ -26,7 +26,7 @@ def check_out(out: Path, report: Path | None) -> None:
 
 
 def fitter_for(kind: Any, arguments: dict[str, Any], **ways: Any) -> "Fitter":
-    from patchloom.tasks.holdout import Fitter, Protocol
+    from patchloom.scoring.holdout import Fitter, Protocol
 
     model = kind(**options.given(**{name: arguments[name] for name in kind().get_params()}))
     return Fitter(model, Protocol(refit=arguments["refit"], **ways))
@@ -45,12 +45,12 @@ def run(fitter: "Fitter", fit: Callable[[Any], "Evaluation"], data: Any, argumen
 
     import joblib
 
-    from patchloom.store.progress import Progress
+    from patchloom.store.resume import ResumeStore
     from patchloom.training.team import teamwork
 
     with teamwork(arguments["device"]) as team:
         team.check_same(job := joblib.hash([arguments, data, team.size, patchloom.__version__]))
-        team.progress = None if team.rank else Progress(out, job, resume=True)
+        team.progress = None if team.rank else ResumeStore(out, job, resume=True)
         fitter.template.progress = False if team.rank else fitter.template.progress
         result = fit(data)
     if team.progress is not None:

@@ -9,9 +9,9 @@ from typer import Option
 
 import patchloom
 from patchloom.cli import options
-from patchloom.cli.output import check_picture
 from patchloom.cli.terminal import exit_if_unread, printable
 from patchloom.errors import InputError
+from patchloom.scoring.tables import check_picture
 
 
 def inspect(

@@ -10,9 +10,9 @@ from typer import Option
 
 import patchloom
 from patchloom.cli import options
-from patchloom.cli.output import write_rows
 from patchloom.cli.terminal import exit_if_unread, printable, tell
 from patchloom.errors import InputError
+from patchloom.scoring.tables import write_rows
 
 
 def answer(

@@ -6,8 +6,8 @@ import typer
 
 import patchloom
 from patchloom.cli import options, photos
-from patchloom.cli.output import check_output
 from patchloom.errors import InputError, check_choice, listed
+from patchloom.scoring.tables import check_output
 
 
 def predict(
@@ -56,8 +56,8 @@ def predict(
         return
     if top_k != 1:
         raise InputError(f"--top-k is for image models, but this is a {loaded.kind}")
-    from patchloom.cli import recordings
-    from patchloom.tasks.forecasts import as_levels
+    from patchloom.forecasting.forecasts import as_levels
+    from patchloom.workflows import predicting as recordings
 
     levels, joined = as_levels(options.split_list(quantiles)) if quantiles else None, data[0] if join else None
     several = len(files) > 1 and not join

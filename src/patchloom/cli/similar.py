@@ -7,8 +7,8 @@ from typer import Option
 
 import patchloom
 from patchloom.cli import options
-from patchloom.cli.output import check_output, write_tables
 from patchloom.cli.terminal import exit_if_unread
+from patchloom.scoring.tables import check_output, write_tables
 
 
 def similar(

@@ -13,9 +13,9 @@ from typer import Option
 
 import patchloom
 from patchloom.cli import options
-from patchloom.cli.output import write_json_lines
 from patchloom.cli.terminal import tell
 from patchloom.errors import InputError
+from patchloom.scoring.tables import write_json_lines
 
 
 def stream(

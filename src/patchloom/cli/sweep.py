@@ -8,8 +8,8 @@ from typer import Option
 
 import patchloom
 from patchloom.cli import options
-from patchloom.cli.output import check_output, check_picture, write_tables
 from patchloom.errors import InputError, check_choice
+from patchloom.scoring.tables import check_output, check_picture, write_tables
 
 _MODELS = {"classify": "Classifier", "regress": "Regressor", "forecast": "Forecaster"}
 
@@ -75,6 +75,6 @@ def sweep(
         table = patchloom.sweep(model, loaded, seeds=seeds, executor=executor, **lists)
     write_tables([table.map(lambda cell: float(f"{cell:.4g}") if isinstance(cell, float) else cell)], out)
     if plot is not None:
-        from patchloom.tasks.plots import plot_sweep
+        from patchloom.scoring.plots import plot_sweep
 
         plot_sweep(table, plot)

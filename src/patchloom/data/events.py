@@ -26,10 +26,10 @@ def are_sparse(recordings: Sequence[Recording]) -> bool:
     def is_sparse(recording: Recording) -> bool:
         main = recording.main
         if main.events or main.times is None or len(main) < 3:
-            return main.events or (main.times is not None and len(recording.streams) > 1)
+            return main.events or (main.times is not None and len(recording.tracks) > 1)
         steps = np.diff(main.times[:10_000])
         scattered = np.mean(np.abs(steps / np.median(steps) - 1) > 0.5) > 0.4
-        return bool(scattered) or (len(main) < 200 and sum(stream.irregular for stream in recording.streams) > 1)
+        return bool(scattered) or (len(main) < 200 and sum(track.irregular for track in recording.tracks) > 1)
 
     some = recordings[:: 1 + len(recordings) // 32]
     return any(each.main.events for each in some) or 2 * sum(map(is_sparse, some)) > len(some)
@@ -37,22 +37,22 @@ def are_sparse(recordings: Sequence[Recording]) -> bool:
 
 def extent(recording: Recording) -> tuple[float, float]:
     """The seconds of its first and its last reading."""
-    ends = np.array([stream.seconds(np.array([0, len(stream) - 1])) for stream in recording.streams])
+    ends = np.array([track.seconds(np.array([0, len(track) - 1])) for track in recording.tracks])
     return float(ends[:, 0].min()), float(ends[:, 1].max())
 
 
 def _parts(recording: Recording) -> list[tuple[tuple[str, ...], np.ndarray, np.ndarray]]:
     """The names, times and (features, events) values of each source: a stream of events, or one channel's readings."""
     parts = []
-    for stream in recording.streams:
-        times = stream.seconds(np.arange(len(stream)))
-        if stream.events:
-            parts.append((stream.names, times, stream.values))
+    for track in recording.tracks:
+        times = track.seconds(np.arange(len(track)))
+        if track.events:
+            parts.append((track.names, times, track.values))
         else:
-            present = ~np.isnan(stream.values)
+            present = ~np.isnan(track.values)
             parts += [
                 ((name,), times[own], row[None, own])
-                for name, row, own in zip(stream.names, stream.values, present, strict=True)
+                for name, row, own in zip(track.names, track.values, present, strict=True)
             ]
     return parts
 

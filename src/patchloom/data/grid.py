@@ -7,7 +7,7 @@ import numpy as np
 
 from patchloom.data.clock import Clock
 from patchloom.data.lengths import describe_duration, describe_rate
-from patchloom.data.recording import Recording, Stream
+from patchloom.data.recording import Recording, Track
 from patchloom.data.resampling import Interpolator, Resampler
 from patchloom.errors import check_memory
 from patchloom.feedback import note
@@ -168,12 +168,12 @@ class Gridder:
 
 def on_grid(recording: Recording, rate: float | None, longest_gap: int, method: str = "filter") -> Signal:
     """All channels at `rate`, as a `Gridder` puts them."""
-    streams, main = recording.streams, recording.main
+    tracks, main = recording.tracks, recording.main
     if rate is None or recording.rate is None:
-        return Signal(_stack([stream.values for stream in streams]), recording.rate, None, recording)
+        return Signal(_stack([track.values for track in tracks]), recording.rate, None, recording)
     if same_rate(recording.rate, rate) and not is_irregular(main.times, main.rate):
         rate = recording.rate
-    parts = [_regular(recording, stream, rate, longest_gap, method) for stream in streams]
+    parts = [_regular(recording, track, rate, longest_gap, method) for track in tracks]
     if len(parts) == 1 or all(times is None for _, times in parts):
         return Signal(_stack([values for values, _ in parts]), rate, parts[0][1], recording)
 
@@ -197,16 +197,16 @@ def _stack(blocks: list[np.ndarray]) -> np.ndarray:
 
 
 def _regular(
-    recording: Recording, stream: Stream, rate: float, longest_gap: int, method: str
+    recording: Recording, track: Track, rate: float, longest_gap: int, method: str
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    values, times, own, origin = stream.values, stream.times, stream.rate or rate, None
+    values, times, own, origin = track.values, track.times, track.rate or rate, None
     irregular, source = is_irregular(times, own), recording.source
-    if method == "hold" and stream is not recording.main:  # its last reading stands until the recording ends
+    if method == "hold" and track is not recording.main:  # its last reading stands until the recording ends
         origin = float(recording.main.seconds(np.array(0)))
-        end = max(float(each.seconds(np.array(len(each) - 1))) for each in recording.streams) + 0.5 / rate
+        end = max(float(each.seconds(np.array(len(each) - 1))) for each in recording.tracks) + 0.5 / rate
         values, times = (
             np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan),
-            np.append(stream.seconds(np.arange(len(stream))), end),
+            np.append(track.seconds(np.arange(len(track))), end),
         )
     grid = Gridder(own, rate, longest_gap, method, irregular, origin)
     values, times = grid.push(values, times, last=True)
@@ -217,7 +217,7 @@ def _regular(
         note(f"{source}: resampled from {describe_rate(own)} to {describe_rate(rate)}{how}")
     if len(grid.gaps):
         note(f"{source}: {len(grid.gaps):,} gaps in time (the longest {describe_duration(grid.gaps.max())}) are masked")
-    return values, times if stream.times is not None or recording.main.times is not None else None
+    return values, times if track.times is not None or recording.main.times is not None else None
 
 
 def open_gaps(

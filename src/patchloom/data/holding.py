@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchloom.data.recording import Recording, Stream
+from patchloom.data.recording import Recording, Track
 
 _SLOW = 1.5  # periods of the fast clock, from which a channel keeps its own
 _OVERDUE = 1.6  # of its own periods, after which a regular channel's reading is missing
@@ -22,23 +22,21 @@ class Cadence(NamedTuple):
     expiry: float
 
 
-def readings(stream: Stream, name: str) -> tuple[np.ndarray, np.ndarray]:
+def readings(track: Track, name: str) -> tuple[np.ndarray, np.ndarray]:
     """A channel's times and values, where it has one."""
-    values = stream.values[stream.names.index(name)]
+    values = track.values[track.names.index(name)]
     rows = np.flatnonzero(~np.isnan(values))
-    return stream.seconds(rows), values[rows]
+    return track.seconds(rows), values[rows]
 
 
 def cadences(recordings: Sequence[Recording], channels: list[str], rate: float | None) -> list[Cadence]:
-    """Of the channels that are slower than `rate`: in a stream of their own, or in a column with regular blanks."""
+    """Of the channels that are slower than `rate`: in a track of their own, or in a column with regular blanks."""
     found = []
     for index, name in enumerate(channels):
-        homes = [
-            (stream, stream is each.main) for each in recordings[:8] for stream in each.streams if name in stream.names
-        ]
-        if all(main and not np.isnan(stream.values[stream.names.index(name), :1000]).any() for stream, main in homes):
+        homes = [(track, track is each.main) for each in recordings[:8] for track in each.tracks if name in track.names]
+        if all(main and not np.isnan(track.values[track.names.index(name), :1000]).any() for track, main in homes):
             continue
-        steps = np.concatenate([np.diff(readings(stream, name)[0][:100_000]) for stream, _ in homes])
+        steps = np.concatenate([np.diff(readings(track, name)[0][:100_000]) for track, _ in homes])
         if not len(steps) or (period := float(np.median(steps))) * (rate or 1) < _SLOW:
             continue
         regular = np.mean(np.abs(steps / period - 1) < 0.1) > 0.8

@@ -18,7 +18,7 @@ from patchloom.feedback import note
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class Track:
     """Channels that were sampled together."""
 
     names: tuple[str, ...]
@@ -61,7 +61,7 @@ class Recording:
     ['acc.0', 'acc.1', 'acc.2']
     """
 
-    streams: tuple[Stream, ...]
+    tracks: tuple[Track, ...]
     clock: Clock = field(default_factory=Clock)
     source: str = "the data"
     named: bool = True  # False where the names are only column numbers
@@ -74,7 +74,7 @@ class Recording:
     def __post_init__(self) -> None:
         names = self.channels
         check_channels(len(names), self.source)
-        if not names or not all(map(len, self.streams)):
+        if not names or not all(map(len, self.tracks)):
             raise InputError(f"{self.source} holds no samples")
         if len(set(names)) < len(names):
             repeated = [name for name, count in Counter(names).items() if count > 1]
@@ -89,7 +89,7 @@ class Recording:
         Values are (time,) or (channels, time). A name may end in its unit: "acc (g)". Samples are sorted by time
         unless `ordered` is False.
         """
-        streams = []
+        tracks = []
         for name, entry in arrays.items():
             if not isinstance(entry, tuple) or len(entry) != 2:
                 raise InputError(f"{name} must be a pair: (values, rate in Hz) or (values, times in seconds)")
@@ -98,14 +98,14 @@ class Recording:
             suffix = f" ({unit})" if unit else ""
             names = (name,) if len(values) == 1 else tuple(f"{base}.{index}{suffix}" for index in range(len(values)))
             if np.ndim(entry[1]) == 0:
-                streams.append(Stream(names, values, check_positive(f"the rate of {name}", entry[1])))
+                tracks.append(Track(names, values, check_positive(f"the rate of {name}", entry[1])))
                 continue
             times = np.asarray(entry[1], np.float64)
             if times.shape != values.shape[1:] or not np.isfinite(times).all():
                 raise InputError(f"{name} has {values.shape[1]} samples, and needs as many finite times: {times.shape}")
             rows = _sorted_rows(times, name) if ordered else slice(None)
-            streams.append(Stream(names, values[:, rows], nominal_rate(times[rows]) if ordered else None, times[rows]))
-        return cls(tuple(streams))
+            tracks.append(Track(names, values[:, rows], nominal_rate(times[rows]) if ordered else None, times[rows]))
+        return cls(tuple(tracks))
 
     @classmethod
     def from_events(cls, times: ArrayLike, features: Any = None) -> "Recording":
@@ -134,30 +134,30 @@ class Recording:
             raise InputError(f"there are {len(seconds):,} times, but features for {values.shape[1]:,} events")
         order = np.argsort(seconds, kind="stable")
         rate = len(seconds) / (np.ptp(seconds) or 1.0)
-        return cls((Stream(names, values[:, order], float(rate), seconds[order], events=True),), named=named)
+        return cls((Track(names, values[:, order], float(rate), seconds[order], events=True),), named=named)
 
     @classmethod
     def from_array(cls, values: ArrayLike, rate: float | None = None, source: str = "the data") -> "Recording":
         """From one (channels, time) array, whose channels are known only by their order."""
         samples = as_samples(values, source)
-        return cls((Stream(tuple(map(str, range(len(samples)))), samples, rate),), source=source, named=False)
+        return cls((Track(tuple(map(str, range(len(samples)))), samples, rate),), source=source, named=False)
 
     @property
     def channels(self) -> list[str]:
-        return [name for stream in self.streams for name in stream.names]
+        return [name for track in self.tracks for name in track.names]
 
     @property
     def units(self) -> dict[str, str | None]:
         return {name: self.stated_units.get(name) or split_unit(name)[1] for name in self.channels}
 
     @cached_property
-    def main(self) -> Stream:
+    def main(self) -> Track:
         """The fastest stream. Row numbers refer to it."""
-        if len(self.streams) == 1:
-            return self.streams[0]
+        if len(self.tracks) == 1:
+            return self.tracks[0]
         # A few readings in a burst do not make a fast stream.
-        longest = max(map(len, self.streams))
-        return max(self.streams, key=lambda stream: (2 * len(stream) >= longest, stream.rate or 0))
+        longest = max(map(len, self.tracks))
+        return max(self.tracks, key=lambda track: (2 * len(track) >= longest, track.rate or 0))
 
     @property
     def rate(self) -> float | None:
@@ -167,9 +167,9 @@ class Recording:
         return len(self.main)
 
     def __getitem__(self, channel: str) -> np.ndarray:
-        for stream in self.streams:
-            if channel in stream.names:
-                return stream.values[stream.names.index(channel)]
+        for track in self.tracks:
+            if channel in track.names:
+                return track.values[track.names.index(channel)]
         raise InputError(f"{self.source} has no channel {channel!r}; it has {listed(self.channels)}")
 
     def __repr__(self) -> str:
@@ -179,36 +179,34 @@ class Recording:
         """Supply the rate where the data has none."""
         if rate is None or self.rate is not None:
             return self
-        return replace(self, streams=tuple(replace(stream, rate=rate) for stream in self.streams))
+        return replace(self, tracks=tuple(replace(track, rate=rate) for track in self.tracks))
 
     def without(self, channels: Collection[str]) -> "Recording":
-        streams = []
-        for stream in self.streams:
-            rows = [row for row, name in enumerate(stream.names) if name not in channels]
-            if len(rows) == len(stream.names):
-                streams.append(stream)
-            elif rows or stream is self.main:  # the main stream stays, as row numbers refer to it
-                streams.append(
-                    replace(stream, names=tuple(stream.names[row] for row in rows), values=stream.values[rows])
-                )
-        return replace(self, streams=tuple(streams))
+        tracks = []
+        for track in self.tracks:
+            rows = [row for row, name in enumerate(track.names) if name not in channels]
+            if len(rows) == len(track.names):
+                tracks.append(track)
+            elif rows or track is self.main:  # the main stream stays, as row numbers refer to it
+                tracks.append(replace(track, names=tuple(track.names[row] for row in rows), values=track.values[rows]))
+        return replace(self, tracks=tuple(tracks))
 
     def head(self, rows: int) -> "Recording":
         """The recording up to a row, as a view."""
         end = float(self.main.seconds(np.array(rows - 1)))
-        streams = []
-        for stream in self.streams:
-            count = rows if stream is self.main else int((stream.seconds(np.arange(len(stream))) <= end).sum())
-            times = None if stream.times is None else stream.times[:count]
-            streams.append(replace(stream, values=stream.values[:, :count], times=times))
-        return replace(self, streams=tuple(streams))
+        tracks = []
+        for track in self.tracks:
+            count = rows if track is self.main else int((track.seconds(np.arange(len(track))) <= end).sum())
+            times = None if track.times is None else track.times[:count]
+            tracks.append(replace(track, values=track.values[:, :count], times=times))
+        return replace(self, tracks=tuple(tracks))
 
     def to_pandas(self) -> pd.DataFrame:
         """A row per instant, indexed by time where that is known."""
         frames = []
-        for stream in self.streams:
-            rows = np.arange(len(stream))
-            frames.append(pd.DataFrame(stream.values.T, stream.seconds(rows).round(9), list(stream.names)))
+        for track in self.tracks:
+            rows = np.arange(len(track))
+            frames.append(pd.DataFrame(track.values.T, track.seconds(rows).round(9), list(track.names)))
         table = pd.concat(frames, axis=1, sort=True)
         if not self.rate:
             return table.reset_index(drop=True)

@@ -135,8 +135,8 @@ class Schema:
             rows = dict(zip(fast.channels, values, strict=True))
             for channel, _, expiry in self.slow:
                 ticks = np.arange(len(signal)) / (signal.rate or 1) if signal.times is None else signal.times
-                stream = next(stream for stream in recording.streams if names[channel] in stream.names)
-                rows[names[channel]] = held(*readings(stream, names[channel]), ticks, expiry, signal.rate)
+                track = next(track for track in recording.tracks if names[channel] in track.names)
+                rows[names[channel]] = held(*readings(track, names[channel]), ticks, expiry, signal.rate)
             values = np.stack([rows[name] for name in names])
         if names != self.channels or recording.stated_units:
             scale, offset = self.conversions(recording)

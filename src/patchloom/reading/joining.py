@@ -11,7 +11,7 @@ import pandas as pd
 
 from patchloom.data.account import Account
 from patchloom.data.clock import from_timestamps, nominal_rate
-from patchloom.data.recording import Recording, Stream
+from patchloom.data.recording import Recording, Track
 from patchloom.errors import InputError
 from patchloom.reading.options import ReadOptions
 
@@ -23,16 +23,14 @@ def join_files(parts: list[Recording], files: list[Path], options: ReadOptions, 
 
 
 def with_chosen(recording: Recording, options: ReadOptions) -> Recording:
-    chosen, streams = options.choose(recording.channels, recording.channels, recording.source), []
-    for stream in recording.streams:
-        if rows := [row for row, name in enumerate(stream.names) if name in chosen]:
-            names = tuple(chosen[stream.names[row]] for row in rows)
-            streams.append(replace(stream, names=names, values=stream.values[rows]))
+    chosen, tracks = options.choose(recording.channels, recording.channels, recording.source), []
+    for track in recording.tracks:
+        if rows := [row for row, name in enumerate(track.names) if name in chosen]:
+            names = tuple(chosen[track.names[row]] for row in rows)
+            tracks.append(replace(track, names=names, values=track.values[rows]))
     units = {new: unit for name, new in chosen.items() if (unit := recording.stated_units.get(name))}
     account = recording.account.with_fates(options.left_out(set(recording.channels) - set(chosen)))
-    return replace(
-        recording, streams=tuple(streams), stated_units=units, read_options=options.lasting(), account=account
-    )
+    return replace(recording, tracks=tuple(tracks), stated_units=units, read_options=options.lasting(), account=account)
 
 
 def side_by_side(recordings: Sequence[Recording], prefixes: Sequence[str], source: str) -> Recording:
@@ -41,23 +39,23 @@ def side_by_side(recordings: Sequence[Recording], prefixes: Sequence[str], sourc
     if any(dated) != all(dated):
         raise InputError(f"only some of the files of {source} have dates, so they cannot be aligned")
     clock = min((part.clock for part in recordings), key=lambda clock: clock.origin or 0)
-    streams, units, account = [], dict[str, str](), Account()
+    tracks, units, account = [], dict[str, str](), Account()
     for recording, prefix in zip(recordings, prefixes, strict=True):
         delay = 0.0 if clock.origin is None else clock.seconds(recording.clock.origin)
         units |= {prefix + name: unit for name, unit in recording.stated_units.items()}
         columns = tuple(fate._replace(name=prefix + fate.name) for fate in recording.account.columns)
         account += replace(recording.account, columns=columns)
-        for stream in recording.streams:
-            seconds = stream.seconds(np.arange(len(stream))) + delay if delay else stream.times
-            streams.append(replace(stream, names=tuple(prefix + name for name in stream.names), times=seconds))
-    return Recording(tuple(streams), clock, source, stated_units=units, account=account)
+        for track in recording.tracks:
+            seconds = track.seconds(np.arange(len(track))) + delay if delay else track.times
+            tracks.append(replace(track, names=tuple(prefix + name for name in track.names), times=seconds))
+    return Recording(tuple(tracks), clock, source, stated_units=units, account=account)
 
 
 def _end_to_end(parts: list[Recording], source: str) -> Recording | None:
     """None unless they have the same channels, and times that do not overlap."""
     first = parts[0]
     if not all(
-        len(part.streams) == 1
+        len(part.tracks) == 1
         and part.main.times is not None
         and part.units == first.units
         and (part.clock.origin is None) == (first.clock.origin is None)
@@ -88,11 +86,11 @@ def _end_to_end(parts: list[Recording], source: str) -> Recording | None:
     values, times = (values, times) if kept.all() else (values[:, kept], times[kept])
     if clock.origin is not None and calendars:
         clock, times = from_timestamps(pd.DatetimeIndex(clock.stamps(times)), clock.name)
-    stream = Stream(first.main.names, values, 1 / clock.calendar_step if clock.calendar else nominal_rate(times), times)
+    track = Track(first.main.names, values, 1 / clock.calendar_step if clock.calendar else nominal_rate(times), times)
     account = sum((part.account for part in parts), Account()).skipping(
         (~kept).sum(), "two files both hold them", source
     )
-    return replace(first, streams=(stream,), clock=clock, source=source, account=account.summed())
+    return replace(first, tracks=(track,), clock=clock, source=source, account=account.summed())
 
 
 def _shared(lists: list[list[str]]) -> int:

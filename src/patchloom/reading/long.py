@@ -9,7 +9,7 @@ import pandas as pd
 from patchloom.data.account import Account, Fate
 from patchloom.data.clock import Clock, from_timestamps, nominal_rate, seconds_since
 from patchloom.data.labels import note_joined, spelling_key
-from patchloom.data.recording import Recording, Stream, as_floats
+from patchloom.data.recording import Recording, Track, as_floats
 from patchloom.errors import MAX_CHANNELS, InputError, check_limit
 from patchloom.feedback import note
 from patchloom.reading.devices import codes_of, rows_of_each
@@ -63,18 +63,18 @@ def long_recording(
     together: dict[bytes, list[str]] = {}
     for name in ordered:
         together.setdefault(times[name].tobytes(), []).append(name)
-    streams = []
+    tracks = []
     for names in together.values():
         values = np.concatenate([ordered[name].values for name in names])
         mark_missing(values, names, options, source, from_file=True)
-        streams.append(
-            Stream(tuple(map(chosen.__getitem__, names)), values, nominal_rate(times[names[0]]), times[names[0]])
+        tracks.append(
+            Track(tuple(map(chosen.__getitem__, names)), values, nominal_rate(times[names[0]]), times[names[0]])
         )
     units = {new: unit for name, new in chosen.items() if (unit := channels[name].unit)}
     recording = Recording(
-        tuple(streams), clock, source, True, options.lasting(), units, account=(account + repeats).summed()
+        tuple(tracks), clock, source, True, options.lasting(), units, account=(account + repeats).summed()
     )
-    return recording, ordered[list(together.values())[streams.index(recording.main)][0]].rows
+    return recording, ordered[list(together.values())[tracks.index(recording.main)][0]].rows
 
 
 def _readings(

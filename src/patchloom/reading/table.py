@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from patchloom.data.account import Account
+from patchloom.data.recording import Recording
 from patchloom.data.units import split_unit
 from patchloom.errors import MAX_CHANNELS, InputError, check_limit
 
@@ -59,7 +60,8 @@ class Table:
 
 
 def is_table(data: Any) -> bool:
-    return isinstance(data, pd.DataFrame | pd.Series | Table) or hasattr(data, "to_pandas")
+    convertible = hasattr(data, "to_pandas") and not isinstance(data, Recording)  # polars and Arrow
+    return convertible or isinstance(data, pd.DataFrame | pd.Series | Table)
 
 
 def as_table(

@@ -9,7 +9,7 @@ import pandas as pd
 
 from patchloom.data.account import Account, Fate
 from patchloom.data.clock import Clock
-from patchloom.data.recording import Recording, Stream, as_samples
+from patchloom.data.recording import Recording, Track, as_samples
 from patchloom.errors import InputError, check_memory
 from patchloom.reading.arrays_as_columns import labelled_table, signals_among
 from patchloom.reading.numbers import mark_missing
@@ -78,11 +78,11 @@ class Traces:
         timed = count > 1 and (origin is not None or len({trace.rate for trace in traces}) > 1 or any(delays))
 
         for span in pairwise([-np.inf, *np.linspace(begin, max(ends), count + 1)[1:-1], np.inf]):
-            clocks: dict[object, list[Stream]] = {}
+            clocks: dict[object, list[Track]] = {}
             for trace, delay in zip(traces, delays, strict=True):
-                if stream := _stream(trace, delay, span, chosen, timed, options, source):
-                    clocks.setdefault((trace.rate, trace.length, delay, id(trace.times)), []).append(stream)
-            streams = tuple(
+                if track := _stream(trace, delay, span, chosen, timed, options, source):
+                    clocks.setdefault((trace.rate, trace.length, delay, id(trace.times)), []).append(track)
+            tracks = tuple(
                 replace(
                     own[0],
                     names=sum((each.names for each in own), ()),
@@ -90,9 +90,9 @@ class Traces:
                 )
                 for own in clocks.values()
             )
-            if streams:
+            if tracks:
                 named = self.named or isinstance(options.channels, dict)
-                yield Recording(streams, Clock(origin=origin), source, named, options.lasting(), units, account=account)
+                yield Recording(tracks, Clock(origin=origin), source, named, options.lasting(), units, account=account)
                 account = replace(account, skipped=())
 
 
@@ -104,7 +104,7 @@ def _stream(
     timed: bool,
     options: ReadOptions,
     source: str,
-) -> Stream | None:
+) -> Track | None:
     bounds, rate = np.array(span) - delay, trace.rate or 1.0
     first, last = (
         np.ceil(bounds * rate).clip(0, trace.length).astype(int).tolist()
@@ -118,5 +118,5 @@ def _stream(
     names = [chosen[trace.names[row]] for row in rows]
     mark_missing(values, names, options, source, from_file=False)
     if trace.times is not None:
-        return Stream(tuple(names), values, trace.rate, trace.times[first:last] + delay)
-    return Stream(tuple(names), values, trace.rate, delay + np.arange(first, last) / rate if delay or timed else None)
+        return Track(tuple(names), values, trace.rate, trace.times[first:last] + delay)
+    return Track(tuple(names), values, trace.rate, delay + np.arange(first, last) / rate if delay or timed else None)

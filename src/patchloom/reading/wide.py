@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from patchloom.data.recording import Recording, Stream, as_samples
+from patchloom.data.recording import Recording, Track, as_samples
 from patchloom.errors import InputError, listed
 from patchloom.reading.numbers import Numbers, bad_readings, mark_missing, not_a_number, parse_numbers
 from patchloom.reading.options import ReadOptions
@@ -31,9 +31,9 @@ def wide_recording(
     clock, order, rate = (
         counted(table, values, options) if times is None else read_clock(table, times, instants, values, options)
     )
-    stream = Stream(tuple(names.values()), order.values, rate, order.seconds)
+    track = Track(tuple(names.values()), order.values, rate, order.seconds)
     named = table.named or isinstance(options.channels, dict)
-    return Recording((stream,), clock, source, named, options.lasting(), units, account=order.account), order.rows
+    return Recording((track,), clock, source, named, options.lasting(), units, account=order.account), order.rows
 
 
 def channel_names(table: Table, roles: Roles, options: ReadOptions) -> dict[str, str]:

@@ -20,7 +20,7 @@ from patchloom.reading.numbers import mark_missing
 from patchloom.reading.options import ReadOptions
 from patchloom.reading.table import Stated, Table, as_table, is_table
 from patchloom.store.state import State, as_array, nested, part
-from patchloom.streaming.layout import FIRST_ROWS, SOURCE, Layout
+from patchloom.streaming.parsing import SOURCE, ChunkParser
 from patchloom.streaming.reorder import Reorderer
 
 Samples = tuple[np.ndarray, np.ndarray | None]  # (streams, channels, time), and their seconds if they carry any
@@ -40,8 +40,8 @@ _TROUBLES = {
 class Feed:
     """Takes the steps that a file takes to a model, a chunk at a time, and gives each sample once it is settled.
 
-    `count` is the number of streams that run in step. `text` says that the tables were read from text, and
-    `first_rows` how many of them the layout is learned from.
+    `count` is the number of streams that run in step. `text` says that the tables were read from text.
+    `first_rows` is how many rows of a large file its columns and clock are learned from.
     """
 
     def __init__(
@@ -51,14 +51,14 @@ class Feed:
         longest_gap: int,
         count: int | None,
         text: bool,
-        first_rows: int = FIRST_ROWS,
+        first_rows: int | None = None,
     ) -> None:
         self.schema, self.options, self.longest_gap, self.count = schema, options, longest_gap, count
         self.text, self.first_rows = text, first_rows
         self.tally = Tally(_TROUBLES)
         self._clock = Clock()
         self._first: Table | None = None  # the rows that the layout is learned from
-        self._layout: Layout | None = None
+        self._parser: ChunkParser | None = None
         self._order: Reorderer | None = None
         self._holder = Holder(schema.cadences, count or 1, len(schema.channels)) if schema.slow else None
         self._made = 0  # ticks of the model's clock
@@ -72,7 +72,7 @@ class Feed:
 
     @property
     def received(self) -> int:
-        if self._layout is None and self._first is not None:
+        if self._parser is None and self._first is not None:
             return self._grid.count + len(self._first)
         return self._grid.count + (0 if self._order is None else len(self._order))
 
@@ -96,7 +96,7 @@ class Feed:
         if isinstance(chunk, dict | Recording):
             chunk = self._as_table(chunk)
         if isinstance(chunk, np.ndarray | list | tuple) or not is_table(chunk):
-            if self._order is not None or (self._first is not None and self._layout is None):
+            if self._order is not None or (self._first is not None and self._parser is None):
                 raise InputError("this stream began with timed tables, so it cannot place an array; push a table")
             return self._untimed(self._finite(self._array(chunk)))
         if self.count is not None:
@@ -104,7 +104,7 @@ class Feed:
         if not len(chunk):
             return self._nothing
         table = as_table(chunk, SOURCE)
-        if self._layout is not None:
+        if self._parser is not None:
             return self._rows(table)
         if self.schema.slow and table.named:  # the first chunks need not hold every sensor
             keys = set(map(name_key, table.names))
@@ -113,18 +113,18 @@ class Feed:
                 table = replace(table, cells=table.cells.assign(**dict.fromkeys(absent, np.nan)))
         if self._first is not None:
             table = replace(table, cells=pd.concat([self._first.cells, table.cells], ignore_index=True))
-        layout, settled = self._learn(table)
-        if layout.times and self._grid.count:
+        parser, settled = self._learn(table)
+        if parser.times and self._grid.count:
             raise InputError("this stream began with arrays, so it cannot place timed rows; leave out the time column")
-        self._first, self._clock, self.rate = table, layout.clock, self.schema.rate or layout.rate
-        return self._start(layout) if settled else self._nothing
+        self._first, self._clock, self.rate = table, parser.clock, self.schema.rate or parser.rate
+        return self._start(parser) if settled else self._nothing
 
-    def _learn(self, first: Table, last: bool = False) -> tuple[Layout, bool]:
-        return Layout.learn(first, self.schema, self.options, self.text, self.first_rows, last)
+    def _learn(self, first: Table, last: bool = False) -> tuple[ChunkParser, bool]:
+        return ChunkParser.learn(first, self.schema, self.options, self.text, self.first_rows, last)
 
     def _flush(self) -> Samples:
         parts = []
-        if self._layout is None and self._first is not None:
+        if self._parser is None and self._first is not None:
             parts.append(self._start(self._learn(self._first, last=True)[0]))
         if self._order is not None:
             parts.append(self._timed(np.empty(0), self._nothing[0][0], last=True))
@@ -156,8 +156,8 @@ class Feed:
                 return pd.DataFrame(chunk, index=None if any(map(np.ndim, chunk.values())) else [0])
             chunk = Recording.from_arrays(chunk, ordered=False)
         main = chunk.main
-        apart = not all(len(own) == len(main) and np.all(own.times == main.times) for own in chunk.streams)
-        if apart and (len(chunk.streams) - 1 > len(self.schema.slow) or main.times is None):
+        apart = not all(len(own) == len(main) and np.all(own.times == main.times) for own in chunk.tracks)
+        if apart and (len(chunk.tracks) - 1 > len(self.schema.slow) or main.times is None):
             raise InputError(
                 "give each channel of a live chunk its times; only those that trained as slower may differ"
             )
@@ -166,7 +166,7 @@ class Feed:
             for name, unit in chunk.stated_units.items()
             if name_key(f"{name} ({unit})") == name_key(name)
         }
-        parts = [pd.DataFrame(own.values.T, own.times, own.names, copy=False) for own in chunk.streams]
+        parts = [pd.DataFrame(own.values.T, own.times, own.names, copy=False) for own in chunk.tracks]
         table = (pd.concat(parts).sort_index(kind="stable") if apart else pd.concat(parts, axis=1)).rename(
             columns=names
         )
@@ -184,26 +184,26 @@ class Feed:
         if own and self.rate and not same_rate(own, self.rate) and not irregular:
             note(f"{SOURCE}: resampled from {describe_rate(own)} to {describe_rate(self.rate)}")
 
-    def _adopt(self, layout: Layout) -> None:
-        self._layout, self._clock, self._first = (
-            layout,
-            layout.clock,
-            replace(layout.first, cells=layout.first.cells.copy()),
+    def _adopt(self, parser: ChunkParser) -> None:
+        self._parser, self._clock, self._first = (
+            parser,
+            parser.clock,
+            replace(parser.first, cells=parser.first.cells.copy()),
         )
-        if layout.times or layout.rate != (self.options.rate or self.schema.rate):
-            self._set_rate(layout.rate, layout.irregular)
-        if layout.times:
-            self._order = Reorderer(layout.ticking, layout.tick, len(layout.columns), self.tally)
+        if parser.times or parser.rate != (self.options.rate or self.schema.rate):
+            self._set_rate(parser.rate, parser.irregular)
+        if parser.times:
+            self._order = Reorderer(parser.ticking, parser.tick, len(parser.columns), self.tally)
 
-    def _start(self, layout: Layout) -> Samples:
+    def _start(self, parser: ChunkParser) -> Samples:
         assert self._first is not None
         first = self._first
-        self._adopt(layout)
+        self._adopt(parser)
         return self._rows(first)
 
     def _rows(self, table: Table) -> Samples:
-        assert self._layout is not None
-        values, seconds, malformed, unread = self._layout.read(table)
+        assert self._parser is not None
+        values, seconds, malformed, unread = self._parser.read(table)
         self.tally.add("malformed", malformed + sum(each.rows for each in table.account.skipped if not each.expected))
         self.tally.add("unread", unread)
         values = self._finite(values)
@@ -237,10 +237,10 @@ class Feed:
         state = self._grid.state() | {
             "made": np.array(self._made),
             "tally": np.array([self.tally[kind] for kind in _TROUBLES]),
-            "lead": np.array(0.0 if self._layout is None else self._layout.lead),
+            "lead": np.array(0.0 if self._parser is None else self._parser.lead),
         }
         if self._first is not None:  # the layout is not stored, but learned again from these rows
-            state |= {"first": _packed(self._first), "settled": np.array(self._layout is not None)}
+            state |= {"first": _packed(self._first), "settled": np.array(self._parser is not None)}
         for name, stage in ("order", self._order), ("holder", self._holder):
             state |= {} if stage is None else nested(name, stage.state())
         return state
@@ -248,11 +248,11 @@ class Feed:
     def restore(self, state: State) -> None:
         if "first" in state:
             self._first = _unpacked(state["first"])
-            layout = self._learn(self._first, last=bool(state["settled"]))[0]
-            self._clock, self.rate, layout.lead = layout.clock, self.schema.rate or layout.rate, float(state["lead"])
+            parser = self._learn(self._first, last=bool(state["settled"]))[0]
+            self._clock, self.rate, parser.lead = parser.clock, self.schema.rate or parser.rate, float(state["lead"])
             if state["settled"]:
-                layout.times = layout.times if part("order", state) else None  # it goes on as it began
-                self._adopt(layout)
+                parser.times = parser.times if part("order", state) else None  # it goes on as it began
+                self._adopt(parser)
         self._made = int(state["made"])
         self.tally.update(dict(zip(_TROUBLES, state["tally"].tolist(), strict=False)))
         self._grid.restore(state)

@@ -16,7 +16,7 @@ from patchloom.reading.formats.text.delimited import HEAD_LINES, Dialect, decode
 from patchloom.reading.numbers import NOT_AVAILABLE
 from patchloom.reading.table import Table, as_table
 from patchloom.store.state import State, as_array
-from patchloom.streaming.layout import SOURCE
+from patchloom.streaming.parsing import SOURCE
 
 _MOST_MISFITS = 100  # lines of numbers in a row that do not fit the columns
 _CUT_OFF = re.compile(rb"(?:\d[\d.,;:|\t TZ+-]*[\d.,;:|\t-]|[-\d][\d.,;|\t-]*)?")  # what is left of a row

@@ -10,7 +10,7 @@ from patchloom.data.grid import Timeline
 from patchloom.data.watch import STATES, SensorWatch
 from patchloom.errors import InputError
 from patchloom.feedback import Tally, note
-from patchloom.runtime.steps import Stepper
+from patchloom.runtime.scanning import Scanner
 from patchloom.store.migrations import STATE_FORMAT, upgraded_stream
 from patchloom.store.state import State, nested, part, write_state
 from patchloom.streaming.feed import Feed, Samples
@@ -25,8 +25,8 @@ class LiveStream:
     `watch` is for a model whose own rows do not say when a sensor has stopped.
     """
 
-    def __init__(self, feed: Feed, stepper: Stepper, identity: np.ndarray, watch: SensorWatch | None) -> None:
-        self._feed, self._stepper, self._identity, self._watch = feed, stepper, identity, watch
+    def __init__(self, feed: Feed, scanner: Scanner, identity: np.ndarray, watch: SensorWatch | None) -> None:
+        self._feed, self._scanner, self._identity, self._watch = feed, scanner, identity, watch
         self._memory: State = {}
         self._events: list[dict[str, Any]] = []
         self.channels = feed.schema.channels
@@ -48,7 +48,7 @@ class LiveStream:
     def flush(self) -> pd.DataFrame:
         """At the end of a stream: the rows that were waiting for late samples, and one that ends on the newest."""
         rows = self._rows(self._feed.flush())
-        return self._stepper.finish(rows, self._feed.clock, self._feed.rate)
+        return self._scanner.finish(rows, self._feed.clock, self._feed.rate)
 
     def events(self) -> list[dict[str, Any]]:
         """Since the last call, each time that a sensor became "dead" or "stuck", or was "working" again."""
@@ -61,7 +61,7 @@ class LiveStream:
 
     def state(self) -> State:
         parts = (
-            nested("feed", self._feed.state()) | nested("steps", self._stepper.state()) | nested("watch", self._memory)
+            nested("feed", self._feed.state()) | nested("steps", self._scanner.state()) | nested("watch", self._memory)
         )
         return {"model": self._identity, "format": np.array(STATE_FORMAT)} | {
             name: own.copy() for name, own in parts.items()
@@ -76,16 +76,16 @@ class LiveStream:
             )
         state = {name: own.copy() for name, own in upgraded_stream(state).items()}
         self._feed.restore(part("feed", state))
-        self._stepper.restore(part("steps", state))
+        self._scanner.restore(part("steps", state))
         self._memory = part("watch", state)
 
     def _rows(self, samples: Samples) -> pd.DataFrame:
         values, times = samples
-        if self._stepper.seen < _CHECKED_SAMPLES <= self._stepper.seen + values.shape[-1]:
+        if self._scanner.seen < _CHECKED_SAMPLES <= self._scanner.seen + values.shape[-1]:
             self._feed.schema.check_scale(values[0].T, only_units=self._watch is None)
         if self._watch is not None and values.shape[-1]:
             self._notice(self._watch.states(values, self._memory), values, times)
-        return self._stepper.add(values, times, self._feed.clock, self._feed.rate)
+        return self._scanner.add(values, times, self._feed.clock, self._feed.rate)
 
     def _notice(self, states: np.ndarray | None, values: np.ndarray, times: np.ndarray | None) -> None:
         before = self._memory.setdefault("states", np.zeros((*values.shape[:2], 1), np.int64))
@@ -93,10 +93,10 @@ class LiveStream:
             return
         states = np.concatenate([before, np.zeros(values.shape, np.int64) if states is None else states], -1)
         self._memory["states"] = states[..., -1:]
-        timeline = Timeline(self._feed.clock, self._feed.rate, times, self._stepper.seen)
+        timeline = Timeline(self._feed.clock, self._feed.rate, times, self._scanner.seen)
         for column, stream, row in np.argwhere(np.diff(states).transpose(2, 0, 1))[-_MOST_EVENTS:]:
             state, channel = STATES[states[stream, row, column + 1]], self.channels[row]
-            which = {} if self._stepper.streams is None else {"stream": int(stream)}
+            which = {} if self._scanner.streams is None else {"stream": int(stream)}
             time = timeline.stamps(np.array([column])).tolist()[0]
             self._events.append(which | {"event": state or "working", "channel": channel, "time": time})
             if state is not None:

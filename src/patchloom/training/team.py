@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import distributed
 
+from patchloom.devices import resolve_device
 from patchloom.errors import InputError
 from patchloom.feedback import logger
-from patchloom.store.progress import Progress
-from patchloom.training.devices import resolve_device
+from patchloom.store.resume import ResumeStore
 
 _current: ContextVar["Team | None"] = ContextVar("team", default=None)
 
@@ -24,7 +24,7 @@ _current: ContextVar["Team | None"] = ContextVar("team", default=None)
 class Team:
     rank: int
     size: int
-    progress: Progress | None = None  # of the first worker, which alone writes
+    progress: ResumeStore | None = None  # of the first worker, which alone writes
     stages: int = 0  # the training loops begun so far
 
     def first_workers(self, content: bytes) -> bytes:

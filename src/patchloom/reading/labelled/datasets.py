@@ -137,12 +137,12 @@ def as_dataset(X: Any, y: Any = None, groups: Any = None, **options: Any) -> Dat
         return read_dataset(X, **options)
     reading = ReadOptions(**options)
     X = X.to_numpy() if y is not None and has_a_case_per_row(X, y) else X
-    if is_table(X) and not isinstance(X, Recording) and y is not None:  # a row per instant, and so a label
+    if is_table(X) and y is not None:  # a row per instant, and so a label
         table = as_table(X, "X")
         columns = {"label": one_per_case("y", y, len(table)), "group": one_per_case("groups", groups, len(table))}
         cells = table.cells.assign(**columns) if groups is not None else table.cells.assign(label=columns["label"])
         return _of_table(replace(table, cells=cells), _Wanted("label", None), reading)
-    if is_table(X) or is_path(X) or isinstance(X, dict):
+    if is_table(X) or is_path(X) or isinstance(X, dict | Recording):
         X = [X]
     elif not isinstance(X, list | tuple):
         if getattr(X, "ndim", 0) == 3:

@@ -21,7 +21,6 @@ from patchloom.data.paths import (
     find_files,
     is_path,
 )
-from patchloom.data.splits import deal, joined_units
 from patchloom.errors import InputError, listed
 from patchloom.reading.files import read_table
 from patchloom.reading.labelled.masks import without_masks
@@ -45,13 +44,6 @@ class Photos:
     @property
     def grouped(self) -> bool:
         return self.table["group"].nunique() > 1
-
-    def folds(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The training and test rows of up to `count` folds. A group, or the copies of a photo, stay together."""
-        units = joined_units(self.table["group" if self.grouped else "digest"], self.table["digest"])
-        fold = deal(units, pd.factorize(self.table["label"])[0], count)
-        splits = [(np.flatnonzero(fold != index), np.flatnonzero(fold == index)) for index in range(count)]
-        return [(train, test) for train, test in splits if len(test) and self.table["label"].iloc[train].nunique() > 1]
 
 
 def as_photos(

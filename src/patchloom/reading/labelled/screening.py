@@ -40,7 +40,7 @@ def _without_odd_files(data: Dataset, classes: bool) -> Dataset:
     odd = np.array(list(map(bool, lacking)))
     kept = data.segments[~odd[data.segments["recording"]]]
     # Irregular readings differ from case to case, and too many odd files are no accident.
-    if not odd.any() or odd.mean() > 0.25 or any(len(own.streams) > 1 for own in data.recordings):
+    if not odd.any() or odd.mean() > 0.25 or any(len(own.tracks) > 1 for own in data.recordings):
         return data
     sources = listed((own.source for own, is_odd in zip(data.recordings, odd, strict=True) if is_odd), 5)
     absent = listed(Counter(name for names in lacking for name in names))

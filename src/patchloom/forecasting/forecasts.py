@@ -1,0 +1,149 @@
+"""A forecaster's answer, laid out like what it was given: arrays, tables, or a table of many series."""
+
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from patchloom.data.grid import Signal
+from patchloom.data.labels import label_key
+from patchloom.data.paths import is_path
+from patchloom.data.recording import Recording, as_floats
+from patchloom.errors import InputError, listed
+from patchloom.feedback import few_notes, note
+from patchloom.forecasting.covariates import calendar_of, known_future
+from patchloom.reading.options import ReadOptions, find_column
+from patchloom.reading.recordings import as_recording, as_recordings
+from patchloom.reading.table import is_table
+
+if TYPE_CHECKING:
+    from patchloom.forecasting.forecaster import Forecaster
+
+_BATCH_SAMPLES = 2**22  # cases are often overlapping views of one series, which must not be copied all at once
+
+
+class Request(NamedTuple):
+    """What a forecast past the end of one recording needs."""
+
+    signal: Signal
+    coming: Any  # the times
+    context: np.ndarray
+    gain: np.ndarray
+    future: np.ndarray
+    calendar: np.ndarray
+
+
+def as_levels(quantiles: Any) -> np.ndarray:
+    levels = pd.to_numeric(pd.Series(np.ravel(quantiles)), errors="coerce").to_numpy(float)
+    if not len(levels) or not ((levels > 0) & (levels < 1)).all():
+        raise InputError(f"quantiles are {listed(np.ravel(quantiles))}; each must lie between 0 and 1, such as 0.9")
+    return levels
+
+
+def forecast(model: "Forecaster", X: Any, future: Any, levels: np.ndarray | None) -> Any:
+    model.check_fitted()
+    if isinstance(X, np.ndarray) and X.ndim == 3 and len(X) and X.shape[2] >= model.context_ and not model.roles.cycles:
+        return _of_arrays(model, X, future, levels)
+    if isinstance(X, list | tuple) or getattr(X, "ndim", 0) == 3:
+        futures = [None] * len(X) if future is None else future
+        if not isinstance(futures, list | tuple | np.ndarray) or len(futures) != len(X):
+            raise InputError(f"X holds {len(X):,} cases, so future must be a list or an array of as many")
+        forecasts = [forecast(model, case, own, levels) for case, own in zip(X, futures, strict=True)]
+        return np.stack(forecasts) if forecasts and isinstance(forecasts[0], np.ndarray) else forecasts
+
+    reading = ReadOptions(**model.reading())
+    if isinstance(X, np.ndarray):
+        answer = _answers(model, [as_recording(X, reading)], future, levels)[0][1]
+        return answer[0] if X.ndim == 1 else answer
+    several = model.series is not None and (is_path(X) or is_table(X))
+    table = tabulate(model, as_recordings(X, reading) if several else [as_recording(X, reading)], future, levels)
+    # A table comes back laid out as it went in.
+    columns = [str(name).strip() for name in getattr(X, "columns", ())] if is_table(X) else []
+    were_columns = [name for name in table.index.names if name and find_column(name, columns)]
+    return table.reset_index(were_columns) if were_columns else table
+
+
+def tabulate(model: "Forecaster", recordings: list[Recording], future: Any, levels: np.ndarray | None) -> pd.DataFrame:
+    """Indexed by time, and before that by series where there are ids."""
+    tables, wanted = [], model.roles.targets
+    for request, answer in _answers(model, recordings, future, levels):
+        recording = request.signal.recording
+        (scale, offset), names = model.schema_.conversions(recording), model.schema_.match(recording)
+        index = pd.Index(request.coming, name=recording.clock.name if request.signal.rate else None)
+        values = (answer.reshape(len(answer), -1).T - offset[wanted]) / scale[wanted]
+        index = index if levels is None else index.repeat(len(levels))
+        tables.append(pd.DataFrame(values, index, [names[place] for place in wanted]))
+    ids = [recording.series for recording in recordings]
+    table = tables[0] if ids[0] is None else pd.concat(tables, keys=ids, names=[model.series])
+    if levels is not None:
+        table.insert(0, "quantile", np.resize(levels, len(table)), allow_duplicates=True)
+    return table
+
+
+def _of_arrays(model: "Forecaster", X: np.ndarray, future: Any, levels: np.ndarray | None) -> np.ndarray:
+    schema, roles, context, horizon = model.schema_, model.roles, model.context_, model.horizon_
+    schema.check_count(X.shape[1], f"X, of shape {X.shape},")
+    if future is not None:
+        _check_takes_future(model)
+    shape = len(X), len(roles.known), horizon
+    future = np.empty((len(X), 0, horizon)) if future is None else as_floats(future, "future")
+    if future.shape != shape or np.isnan(future).any():
+        known = listed(model.channels_[place] for place in roles.known)
+        raise InputError(f"future must have shape {shape}, with every coming value of {known}")
+    size, answers = max(1, _BATCH_SAMPLES // (X.shape[1] * context)), list[np.ndarray]()
+    for part in (slice(first, first + size) for first in range(0, len(X), size)):
+        contexts = as_floats(X[part, :, -context:], "X")
+        if not answers:
+            model.check_scale(contexts.transpose(0, 2, 1).reshape(-1, X.shape[1]))
+        gain = np.stack([roles.gain(schema, case) for case in X[part]]) if roles.spreads else np.ones((1, 1, 1))
+        calendar = np.empty((len(contexts), 0, context + horizon))
+        answers.append(model.answer(roles.cases(schema, contexts, gain, future[part], calendar), levels))
+    return np.concatenate(answers)
+
+
+def _answers(
+    model: "Forecaster", recordings: list[Recording], future: Any, levels: np.ndarray | None
+) -> list[tuple[Request, np.ndarray]]:
+    futures, answers = _futures(model, recordings, future), list[tuple[Request, np.ndarray]]()
+    requests = (_request(model, *each) for each in zip(recordings, futures, strict=True))
+    with few_notes():
+        while some := list(islice(requests, max(1, _BATCH_SAMPLES // (8 * len(model.channels_) * model.context_)))):
+            contexts, *others = map(np.stack, list(zip(*some, strict=True))[2:])
+            model.check_scale(contexts[0].T)
+            answers += zip(some, model.answer(model.roles.cases(model.schema_, contexts, *others), levels), strict=True)
+    return answers
+
+
+def _futures(model: "Forecaster", recordings: list[Recording], future: Any) -> list[Recording | None]:
+    if future is None:
+        return [None] * len(recordings)
+    _check_takes_future(model)
+    # It holds only the known channels, under the model's names for them.
+    options = {name: value for name, value in model.reading().items() if name not in ("channels", "exclude")}
+    if recordings[0].series is None:
+        return [as_recording(future, ReadOptions(**options | {"series": None}), "future")]
+    by_id = {label_key(own.series): own for own in as_recordings(future, ReadOptions(**options))}
+    if absent := [own.series for own in recordings if label_key(own.series) not in by_id]:
+        raise InputError(f"future has no rows for {model.series} {listed(absent)}")
+    return [by_id[label_key(own.series)] for own in recordings]
+
+
+def _request(model: "Forecaster", recording: Recording, future: Recording | None) -> Request:
+    schema, roles, context, horizon = model.schema_, model.roles, model.context_, model.horizon_
+    history = roles.history(schema, recording) if roles.known and future is None else recording
+    signal = schema.conform(history, context)
+    recent = signal.values[:, -context:]
+    if (lacking := context - recent.shape[1]) > 0:
+        note(f"{recording.source} has {len(signal):,} samples, fewer than the context of {context:,}")
+        recent = np.pad(recent, ((0, 0), (lacking, 0)), constant_values=np.nan)
+    coming, ahead = signal.timeline.stamps(len(signal) + np.arange(horizon)), np.empty((0, horizon))
+    if roles.known:
+        ahead = known_future(schema, roles.known, signal, coming, future or recording, continues=future is None)
+    calendar = calendar_of(signal, len(signal) + np.arange(-context, horizon), roles.cycles)
+    return Request(signal, coming, recent, roles.gain(schema, signal.values, recording.series), ahead, calendar)
+
+
+def _check_takes_future(model: "Forecaster") -> None:
+    if not model.roles.known:
+        raise InputError("future is for a model fitted with known, the channels that are known ahead")

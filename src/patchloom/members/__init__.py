@@ -1,0 +1,1 @@
+"""The members of a model, and the blend that combines them."""

@@ -1,0 +1,175 @@
+"""From evenly spaced samples to a table with a row for each step. Batch calls and live streams both come here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pandas.api.internals import create_dataframe_from_blocks
+
+from patchloom.data.clock import Clock
+from patchloom.data.grid import Signal, Timeline
+from patchloom.nn.cache import Cache
+from patchloom.store.state import State, nested, part
+
+Columns = dict[str, Any]  # NumPy or pandas arrays of one length
+
+
+class Memory:
+    """What a causal model carries from step to step."""
+
+    def __init__(self) -> None:
+        self.cache = Cache()
+        self.arrays: State = {}
+
+    def with_past(self, name: str, new: np.ndarray, keep: int, axis: int = -1) -> np.ndarray:
+        """`new` after the `keep` steps before it, which are zeros at the start."""
+        axis %= new.ndim
+        if name not in self.arrays:
+            self.arrays[name] = np.zeros((*new.shape[:axis], keep, *new.shape[axis + 1 :]), new.dtype)
+        both = np.concatenate([self.arrays[name], new], axis)
+        self.arrays[name] = both[(slice(None),) * axis + (slice(new.shape[axis], None),)]
+        return both
+
+
+@dataclass(frozen=True)
+class ScanPlan:
+    """How a model answers along a signal.
+
+    `answer` takes the (streams, channels, span + (n - 1) · hop) samples of n steps, and n. It gives its columns with
+    the rows of each stream together.
+    """
+
+    answer: Callable[[np.ndarray, int, Memory], Columns]
+    span: int  # the samples that a step reads
+    hop: int
+    covers: int  # the samples from a row's start to its end
+    longest_gap: int  # no step can see across this many missing samples
+    most: int  # steps of one stream to answer at once
+    device: torch.device
+    causal: bool = False
+    ahead: int = 0  # of a forecaster: the rows of one step
+    watches: bool = False  # its rows say when a sensor has stopped
+    # Of a model of windows: the answer for one window, which takes so many samples. It gives a stream's last row.
+    whole_window: tuple[Callable[[np.ndarray, int, Memory], Columns], int] | None = None
+
+
+class Scanner:
+    def __init__(self, steps: ScanPlan, streams: int | None = None) -> None:
+        self.steps, self.streams = steps, streams
+        self.memory = Memory()
+        self.seen, self.next_end = 0, steps.span  # in samples since the start
+        self.answered = 0  # the sample that the last row ended on
+        self.recent: np.ndarray | None = None  # the samples that coming steps need
+        self.times: np.ndarray | None = None
+        self._blank: dict[tuple[Any, ...], pd.DataFrame] = {}
+
+    def whole(self, signal: Signal) -> pd.DataFrame:
+        rows = self.add(signal.values[None], signal.times, signal.recording.clock, signal.rate)
+        return self.finish(rows, signal.recording.clock, signal.rate)
+
+    def add(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> pd.DataFrame:
+        """The rows that (streams, channels, time) samples complete."""
+        steps, count = self.steps, values.shape[-1]
+        if not count:
+            return self._no_rows(values, clock, rate)
+        if self.recent is not None and self.recent.shape[-1]:
+            values = np.concatenate([self.recent, values], -1)
+            times = None if times is None or self.times is None else np.concatenate([self.times, times])
+        seen = self.seen + count
+        first = seen - values.shape[-1]
+        ends = np.arange(self.next_end - first, seen - first + 1, steps.hop)
+        if len(ends):
+            size = max(1, steps.most // len(values))
+            pieces = [ends[index : index + size] for index in range(0, len(ends), size)]
+            answers = [
+                steps.answer(values[..., own[0] - steps.span : own[-1]], len(own), self.memory) for own in pieces
+            ]
+            rows = self._table(answers, pieces, values, Timeline(clock, rate, times, first))
+            self.answered = first + int(ends[-1])
+        else:
+            rows = self._no_rows(values, clock, rate)
+        self.seen, self.next_end = seen, self.next_end + len(ends) * steps.hop
+        oldest = min(
+            self.next_end - max(steps.span, steps.covers), seen - steps.whole_window[1] if steps.whole_window else seen
+        )
+        needed = slice(max(0, oldest - first), None)
+        self.recent, self.times = values[..., needed].copy(), None if times is None else times[needed].copy()
+        return rows
+
+    def finish(self, rows: pd.DataFrame, clock: Clock, rate: float | None) -> pd.DataFrame:
+        """`rows`, and one that ends on the newest sample unless it was given. A short signal is padded in front."""
+        steps = self.steps
+        if self.recent is None or self.answered == self.seen:
+            return rows
+        if steps.whole_window is None and (steps.causal or self.answered):
+            return rows
+        (answer, length), held = steps.whole_window or (steps.answer, steps.span), self.recent.shape[-1]
+        self.answered = self.seen
+        padded = np.pad(
+            self.recent[..., -length:], ((0, 0), (0, 0), (max(0, length - held), 0)), constant_values=np.nan
+        )
+        timeline = Timeline(clock, rate, self.times, self.seen - held)
+        last = self._table([answer(padded, 1, Memory())], [np.array([held])], self.recent, timeline)
+        return pd.concat([rows, last], ignore_index=True) if len(rows) else last
+
+    def _table(
+        self, answers: list[Columns], ends: list[np.ndarray], values: np.ndarray, timeline: Timeline
+    ) -> pd.DataFrame:
+        tables, streams = [], len(values)
+        for columns, end in zip(answers, ends, strict=True):
+            count, end = len(end), np.tile(end, streams) if streams > 1 else end
+            if ahead := self.steps.ahead:
+                last, later = np.repeat(end - 1, ahead), np.tile(np.arange(1, ahead + 1), len(end))
+                when = {"origin": timeline.stamps(last), timeline.clock.name or "time": timeline.stamps(last, later)}
+            else:
+                when = timeline.bounds(values[0], np.maximum(end - self.steps.covers, 0), end)
+            which = {} if self.streams is None else {"stream": np.repeat(np.arange(streams), count * (ahead or 1))}
+            tables.append(_frame([*which.items(), *when.items(), *columns.items()]))
+        if len(tables) == 1:
+            return tables[0]
+        table = pd.concat(tables, ignore_index=True)
+        return table if self.streams is None else table.sort_values("stream", kind="stable", ignore_index=True)
+
+    def _no_rows(self, values: np.ndarray, clock: Clock, rate: float | None) -> pd.DataFrame:
+        """With the columns and types of real rows, so that results can be joined or tested as they come."""
+        key = clock.name, clock.origin, rate is None
+        if key not in self._blank:
+            zeros, end = np.zeros((*values.shape[:2], self.steps.span)), [np.array([self.steps.span])]
+            table = self._table([self.steps.answer(zeros, 1, Memory())], end, zeros, Timeline(clock, rate))
+            self._blank = {key: table.iloc[:0]}
+        return self._blank[key].copy(deep=False)
+
+    def state(self) -> State:
+        cache = self.memory.cache
+        state = {"place": np.array([self.seen, self.next_end, cache.steps]), "recent": self.recent, "times": self.times}
+        state["answered"] = np.array(self.answered)
+        tensors = {name: tensor.cpu().numpy().copy() for name, tensor in cache.remembered().items()}
+        held = {name: array for name, array in state.items() if array is not None}
+        return held | nested("cache", tensors) | nested("memory", self.memory.arrays)
+
+    def restore(self, state: State) -> None:
+        self.seen, self.next_end, tokens = state["place"].tolist()
+        self.answered = int(state["answered"])
+        self.recent, self.times = state.get("recent"), state.get("times")
+        tensors = {name: torch.tensor(array, device=self.steps.device) for name, array in part("cache", state).items()}
+        self.memory.cache, self.memory.arrays = Cache(tokens, tensors), part("memory", state)
+
+
+def _frame(columns: list[tuple[str, Any]]) -> pd.DataFrame:
+    """`pd.DataFrame` spends as long on inspecting its columns as a live step does on the network."""
+    names, arrays = zip(*columns, strict=True)
+    header, places = _header(names)
+    blocks = [
+        (array.reshape(1, -1) if isinstance(array, np.ndarray | pd.arrays.DatetimeArray) else array, place)
+        for array, place in zip(arrays, places, strict=True)
+    ]
+    return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(arrays[0])), header.view())
+
+
+@cache
+def _header(names: tuple[str, ...]) -> tuple[pd.Index, list[np.ndarray]]:
+    return pd.Index(names), [np.array([place]) for place in range(len(names))]

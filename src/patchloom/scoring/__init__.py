@@ -1,0 +1,1 @@
+"""Splits, scores, result tables and reports that every job shares."""

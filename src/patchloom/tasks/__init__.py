@@ -1,1 +1,0 @@
-"""Models that a user fits, loads and scores."""

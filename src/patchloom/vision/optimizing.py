@@ -1,0 +1,245 @@
+"""`optimize`: the fastest version of an image model that still agrees with it on the user's kind of photo."""
+
+import os
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from patchloom.data.images import as_images, pixels_or_error
+from patchloom.devices import few_threads
+from patchloom.errors import InputError, check_positive
+from patchloom.feedback import progress_bar
+from patchloom.nn.int8 import measure_ranges
+from patchloom.runtime import graphs
+from patchloom.runtime.overlap import overlapped
+from patchloom.store.checkpoints import Checkpoint
+from patchloom.vision.agreement import Agreement, chances_of_change, cosines
+from patchloom.vision.model import ImageModel
+from patchloom.vision.runner import PhotoRunner, margins
+from patchloom.workflows.loading import load_image_model
+
+_LEAST_PHOTOS, _MOST_PHOTOS = 8, 1000
+_MOST_PIXELS = 2**28  # of all the photos, at the model's size
+_CALIBRATION_TOKENS = 5000
+_AIM = 0.8  # of the disagreement allowed: new photos then keep the agreement most of the time, not half of it
+# Ever harder merging: the share of the depth before it starts, the share of the tokens left at the end, and how
+# much of the fall comes early.
+_SCHEDULES = [
+    (0.6, 0.5, 1),
+    (0.42, 0.3, 1),
+    (0.34, 0.14, 1),
+    (0.25, 0.14, 1),
+    (0.25, 0.08, 1.3),
+    (0.17, 0.08, 1.2),
+    (0.09, 0.08, 1.2),
+    (0.09, 0.05, 1.8),
+    (0.09, 0.04, 2.6),
+    (0, 0.04, 2.6),
+]
+
+
+@dataclass
+class Optimization:
+    model: ImageModel
+    speed: float  # photos a second, decoding aside
+    original_speed: float
+    wanted: float
+    agreement: Agreement  # with the original in float32, on photos that the search did not use
+    notes: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        checkpoint = self.model.checkpoint
+        encoder = checkpoint.config.encoder
+        figures = {name: getattr(self, name) for name in ("speed", "original_speed", "wanted", "notes", "unread")}
+        chosen = {"int8": checkpoint.int8, "merge": list(encoder.merge), "second_look": checkpoint.second_look}
+        return {"agreement": asdict(self.agreement), **chosen, **figures}
+
+    def __str__(self) -> str:
+        checkpoint, found = self.model.checkpoint, self.agreement
+        encoder = checkpoint.config.encoder
+        parts = ["int8"] * checkpoint.int8
+        parts += [f"tokens merged down to {min(encoder.merge):.0%}"] if encoder.merge else []
+        parts += ["the original's second look at close calls"] * bool(checkpoint.second_look)
+        lines = [
+            f"Chosen: {', '.join(parts) or 'the model as it is'}",
+            f"Speed: {self.speed:.1f} photos/s, {self.speed / self.original_speed:.2f}× the original, decoding aside",
+            f"{'Top-1 agreement' if checkpoint.labels else 'Mean cosine'}: {found.value:.3f} "
+            f"(95% interval {found.low:.3f} to {found.high:.3f}) "
+            f"on {found.count:,} photos not searched on",
+        ]
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
+
+    __repr__ = __str__
+
+
+class _Trial(NamedTuple):
+    checkpoint: Checkpoint
+    outputs: np.ndarray
+    seconds: float  # a photo
+
+
+class _Option(NamedTuple):
+    checkpoint: Checkpoint
+    seconds: float
+    loss: float  # the disagreement to expect
+
+
+def optimize(
+    model: Any, photos: Any, agreement: float = 0.97, *, time_limit: float = 300, progress: bool | None = None
+) -> Optimization:
+    """Search int8 and token merging for this processor on half of the photos, and check the choice on the others.
+
+    `agreement` is the share of photos that keep their label; for a model with no head, the embeddings' mean cosine.
+    """
+    started, limit = time.monotonic(), check_positive("time_limit", time_limit)
+    if check_positive("agreement", agreement) > 1:
+        raise InputError(f"agreement is {agreement}; give a share between 0 and 1, such as 0.97")
+    model = load_image_model(model)
+    model.check_single_label("optimize")
+    original, width = model.checkpoint.unoptimized(), model.checkpoint.config.encoder.width
+    if not graphs.is_available():
+        raise InputError("optimize needs OpenVINO, which has no wheels for this platform")
+
+    with progress_bar("Optimizing", progress) as show:
+        pixels, unread, notes = _sample(as_images(photos), original, started + limit / 5)
+        # The trials on one half, with float32 and the checks on the other, take about as long as eight plain passes.
+        affordable = max(_LEAST_PHOTOS, int(limit / (8 * _try(original, pixels[:8]).seconds)))
+        if affordable < len(pixels):
+            notes.append(f"the time limit allowed {affordable:,} of the photos")
+        searched, checked = pixels[:affordable:2], pixels[1:affordable:2]
+        truth, base = _try(original, checked, "float32").outputs, _try(original, searched)
+        options = [_Option(original, base.seconds, 0.0)]
+        deadline = started + limit - 3 * (base.seconds * len(checked) + 1)
+        allowed = _AIM * (1 - agreement)
+        search = _search(model, base, searched, allowed)
+        for done in count(1):
+            if time.monotonic() > deadline:
+                notes.append("the time limit cut the search short")
+                break
+            if (found := next(search, None)) is None:
+                break
+            options += found
+            show(done / (len(_SCHEDULES) + 2))
+
+        rejected = 0
+        while True:
+            chosen = min((option for option in options if option.loss <= allowed), key=lambda option: option.seconds)
+            trial = _try(chosen.checkpoint, checked)
+            result = Agreement.of(trial.outputs, truth, width)
+            if result.value >= agreement or chosen.checkpoint is original:
+                break
+            allowed = 0.7 * chosen.loss if time.monotonic() < started + limit else 0.0
+            rejected += 1
+            options = [option for option in options if option.loss < chosen.loss or option.checkpoint is original]
+
+    if chosen.checkpoint is original:
+        notes.append("nothing faster was found that keeps the agreement")
+    elif rejected:
+        notes.append(f"these photos also ruled out {rejected} faster choices, so the agreement may read a little high")
+    if result.low < agreement:
+        notes.append(
+            f"{result.count:,} photos are too few to tell that the agreement is {agreement:g} or more on all such "
+            "photos; more narrow the interval"
+        )
+    return Optimization(
+        ImageModel(chosen.checkpoint, device="cpu"),
+        1 / trial.seconds,
+        1 / base.seconds,
+        agreement,
+        result,
+        notes,
+        unread,
+    )
+
+
+def _sample(items: list[Any], checkpoint: Checkpoint, deadline: float) -> tuple[list[np.ndarray], list[str], list[str]]:
+    """Different photos in a random order, why others could not be read, and notes."""
+    settings, different, unread = checkpoint.preprocessing, dict[int, np.ndarray](), []
+    most = max(_LEAST_PHOTOS, min(_MOST_PHOTOS, _MOST_PIXELS // (settings.size[0] * settings.size[1])))
+    shuffled = (items[index] for index in np.random.default_rng(0).permutation(len(items)))
+    for pixels in overlapped(lambda item: pixels_or_error(item, settings), shuffled, min(8, os.cpu_count() or 1)):
+        if isinstance(pixels, InputError):
+            unread.append(str(pixels))
+        else:
+            different[zlib.crc32(pixels.data)] = pixels
+        if len(different) >= (_LEAST_PHOTOS if time.monotonic() > deadline else most):
+            break
+    if len(different) < _LEAST_PHOTOS:
+        raise InputError(
+            f"{len(different)} different, readable photos are too few to tell anything; give at least "
+            f"{_LEAST_PHOTOS}, and better some hundreds"
+        )
+    notes = [f"{len(different):,} of the {len(items):,} photos were used"] if len(different) < len(items) else []
+    return list(different.values()), unread, notes
+
+
+def _try(checkpoint: Checkpoint, pixels: list[np.ndarray], precision: str = "auto") -> _Trial:
+    runner = PhotoRunner(checkpoint, precision, "cpu", cached=False)
+    list(runner.outputs(pixels[:8], np.asarray, many=True))  # compiles, and warms each core
+    started = time.perf_counter()
+    outputs = np.array(list(runner.outputs(pixels, np.asarray, many=True)))
+    return _Trial(checkpoint, outputs, (time.perf_counter() - started) / len(pixels))
+
+
+def _search(model: ImageModel, base: _Trial, pixels: list[np.ndarray], allowed: float) -> Iterator[list[_Option]]:
+    """The options that each trial opens, from the mildest on, until harder merging no longer pays."""
+    whole = _try(in_int8(model, pixels), pixels)
+    options = _options(whole, base)
+    yield options
+    if _fastest(options, allowed) > base.seconds:
+        whole = base
+    best, misses = min(base.seconds, _fastest(options, allowed)), 0
+    for schedule in dict.fromkeys(merge_shares(base.checkpoint.config.encoder.depth, *each) for each in _SCHEDULES):
+        options = _options(_try(whole.checkpoint.merging(schedule), pixels), base)
+        yield options
+        seconds = _fastest(options, allowed)
+        best, misses = min(best, seconds), misses + 1 if seconds > 1.02 * best else 0
+        if misses == 2:
+            return
+
+
+def _fastest(options: list[_Option], allowed: float) -> float:
+    return min((option.seconds for option in options if option.loss <= allowed), default=np.inf)
+
+
+def merge_shares(depth: int, start: float, end: float, haste: float) -> tuple[float, ...]:
+    """Every other block merges: a merge has a cost of its own."""
+    first = max(0, min(int(start * depth), depth - 2))
+    done = [max(0, (layer - first) // 2 + 1) for layer in range(depth - 1)]
+    return tuple(round(end + (1 - end) * (1 - merges / done[-1]) ** haste, 3) for merges in done)
+
+
+def in_int8(model: ImageModel, pixels: list[np.ndarray]) -> Checkpoint:
+    module, checkpoint = model.module, model.checkpoint
+    tokens = np.prod(np.array(checkpoint.preprocessing.size) // checkpoint.config.patch)
+    images = module.normalised(torch.from_numpy(np.stack(pixels[: max(4, _CALIBRATION_TOKENS // tokens)])))
+    with few_threads():
+        encoder = module.vit.encoder
+        ranges = measure_ranges(encoder, lambda: encoder(module.vit.tokenizer(images)))
+    changed = {**checkpoint.changed, **{name: tensor.numpy() for name, tensor in ranges.items()}}
+    return replace(checkpoint.unoptimized(), int8=True, changed=changed)
+
+
+def _options(trial: _Trial, base: _Trial) -> list[_Option]:
+    """A trial as it is, and with ever more of its closest calls left to the original."""
+    checkpoint, width = trial.checkpoint, trial.checkpoint.config.encoder.width
+    if len(checkpoint.labels) < 2:
+        return [_Option(checkpoint, trial.seconds, float(1 - cosines(trial.outputs, base.outputs).mean()))]
+    logits = trial.outputs[:, width:]
+    chances, margin = chances_of_change(logits, base.outputs[:, width:]), margins(logits)
+    shares = np.arange(0, 0.5, 0.02)
+    return [
+        _Option(
+            replace(checkpoint, second_look=bound),
+            trial.seconds + share * base.seconds,
+            (chances * (margin >= bound)).mean(),
+        )
+        for share, bound in zip(shares, [0.0, *np.quantile(margin, shares[1:]).tolist()], strict=True)
+    ]
