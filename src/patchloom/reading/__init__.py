@@ -1,1 +1,1 @@
-"""From files to recordings, one way: bytes, cells, header and rows, a role for each column, a clock, a Recording."""
+"""From files to recordings: bytes, cells, header and rows, a role for each column, a clock, then a Recording."""

@@ -1,4 +1,4 @@
-"""Columns that say which machine, person or host a row is of. Their rows must never become one channel."""
+"""Columns that say which machine, person or host a row belongs to. Devices must never be mixed in one channel."""
 
 import re
 from typing import Any
@@ -15,7 +15,7 @@ _DEVICE = re.compile(
     + _SUFFIX,
     re.IGNORECASE,
 )
-# With whole numbers, these may as well be a sensor: an engine's speed, or whether a pump runs.
+# With whole numbers, these names may also be sensors: an engine's speed, or whether a pump runs.
 _MACHINE = re.compile(r"(machine|unit|engine|pump|motor|turbine|meter|node|bearing|room|location)" + _SUFFIX, re.I)
 
 
@@ -24,7 +24,7 @@ def is_device_name(name: str) -> bool:
 
 
 def names_devices(column: pd.Series, is_text: bool) -> bool:
-    """Whether a column with such a name has the values of ids: few, and each with many rows."""
+    """Whether a column that is named like a device holds ids: few distinct values, each with many rows."""
     codes, ids = pd.factorize(column)
     whole = is_text or (column.dtype.kind != "b" and not (np.asarray(ids, float) % 1).any())
     if not whole or (codes < 0).mean() > 0.5 or len(ids) > max(1, len(column) / 3):
@@ -42,13 +42,13 @@ def codes_of(cells: pd.DataFrame, names: list[str]) -> np.ndarray:
     """A number for each combination of values, in the order in which they first come."""
     codes = np.zeros(len(cells), np.int64)
     for name in names:
-        own, values = pd.factorize(cells[name], use_na_sentinel=False)
-        codes = pd.factorize(codes * len(values) + own)[0] if codes.any() else own
+        column_codes, values = pd.factorize(cells[name], use_na_sentinel=False)
+        codes = pd.factorize(codes * len(values) + column_codes)[0] if codes.any() else column_codes
     return codes
 
 
 def rows_of_each(codes: np.ndarray) -> list[np.ndarray]:
-    """The places that have each code, in the order of the codes."""
+    """The row numbers for each code, in the order of the codes."""
     order = np.argsort(codes, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
 
@@ -68,7 +68,7 @@ def follow_each_other(cells: pd.DataFrame, names: list[str], instants: Any) -> b
 def unnamed_devices(
     cells: pd.DataFrame, keys: list[str], ids: list[str], numbers: list[str], instants: Any
 ) -> list[str]:
-    """Those columns of `ids`, or of whole `numbers`, whose values have clocks of their own within the `keys`."""
+    """The columns among `ids` and the integer `numbers` whose values each have a separate clock within the `keys`."""
     if not ids and not numbers:
         return []
     seconds = instants if isinstance(instants, np.ndarray) else seconds_since(instants.min(), instants)
@@ -82,32 +82,33 @@ def unnamed_devices(
         column = cells[name].iloc[rows]
         # Whole numbers are ids only where the times repeat once for each.
         few = name in ids or len(column.unique()) * len(np.unique(seconds[rows])) <= 4 * len(rows)
-        if few and _parts_devices(column, seconds[rows]):
+        if few and _separates_devices(column, seconds[rows]):
             found.append(name)
             rows = rows[(column == column.iloc[0]).to_numpy()]
     return found
 
 
 def _could_interleave(seconds: np.ndarray) -> bool:
-    """False for one steady clock, beside which a column that cycles is only a weekday or a shift."""
-    steps = np.diff(seconds)
-    if (steps < 0).any() or np.mean(steps == 0) > 0.1:
+    """False for one steady clock. Beside such a clock, a column that cycles is a weekday or a shift, not a device."""
+    intervals = np.diff(seconds)
+    if (intervals < 0).any() or np.mean(intervals == 0) > 0.1:
         return True
-    return bool(len(steps) > 3 and np.mean(np.abs(steps[:10_000] / (np.median(steps[:10_000]) or 1) - 1) > 0.25) > 0.4)
+    head = intervals[:10_000]
+    return bool(len(head) > 3 and np.mean(np.abs(head / (np.median(head) or 1) - 1) > 0.25) > 0.4)
 
 
-def _parts_devices(column: pd.Series, seconds: np.ndarray) -> bool:
+def _separates_devices(column: pd.Series, seconds: np.ndarray) -> bool:
     """Whether each of a column's values has a steady clock of its own, and those clocks run side by side."""
     codes, ids = pd.factorize(column)
     if not 2 <= len(ids) <= len(codes) / 4 or (codes < 0).any():
         return False
-    own = np.lexsort((seconds, codes))
-    steps = np.diff(seconds[own])[np.diff(codes[own]) == 0]
-    if np.mean(steps == 0) > 0.05:
+    by_device = np.lexsort((seconds, codes))
+    intervals = np.diff(seconds[by_device])[np.diff(codes[by_device]) == 0]
+    if np.mean(intervals == 0) > 0.05:
         return False
     merged = np.argsort(seconds, kind="stable")
     gaps, in_turn = np.diff(seconds[merged]), np.mean(np.diff(codes[merged]) != 0)
     if np.count_nonzero(np.diff(codes)) == len(ids) - 1:  # in blocks, which must overlap in time
         return bool(in_turn > 0.3)
-    steady = np.median(np.abs(steps / np.median(steps) - 1)) < 0.2
+    steady = np.median(np.abs(intervals / np.median(intervals) - 1)) < 0.2
     return bool(steady and in_turn > 0.6 and _could_interleave(np.append(0, gaps.cumsum())))

@@ -35,9 +35,8 @@ def find_recordings(paths: PathLike | Sequence[PathLike]) -> list[Path]:
     found = set(files) - named
     exports = set(filter(empatica.is_export, {file.parent for file in found}))
     # A folder stands for its parts only if none of them was left out.
-    tables = {
-        folder for folder in set(map(parquet.table_folder, found)) if folder and set(parquet.parts_in(folder)) <= found
-    }
+    folders = set(map(parquet.table_folder, found))
+    tables = {folder for folder in folders if folder and set(parquet.parts_in(folder)) <= found}
 
     def whole(file: Path) -> Path:
         if file.suffix.lower() in (".dat", ".mat", ".atr") and file.with_suffix(".hea").is_file():
@@ -49,7 +48,7 @@ def find_recordings(paths: PathLike | Sequence[PathLike]) -> list[Path]:
         return folder if (folder := parquet.table_folder(file)) in tables else file
 
     records = dict.fromkeys(map(whole, files))
-    segments = {own for file in records if file.suffix.lower() == ".hea" for own in physionet.segment_headers(file)}
+    segments = {part for file in records if file.suffix.lower() == ".hea" for part in physionet.segment_headers(file)}
     return [file for file in records if file not in segments]
 
 

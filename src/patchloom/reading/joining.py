@@ -17,7 +17,7 @@ from patchloom.reading.options import ReadOptions
 
 
 def join_files(parts: list[Recording], files: list[Path], options: ReadOptions, source: str) -> Recording:
-    """Side by side, channels are named by the part of each file's name that differs, and are chosen by those names."""
+    """Join files end to end if they continue one log, else side by side with channels prefixed by the file names."""
     joined = _end_to_end(parts, source) or side_by_side(parts, [f"{name}." for name in _differing_parts(files)], source)
     return with_chosen(joined, options)
 
@@ -34,7 +34,7 @@ def with_chosen(recording: Recording, options: ReadOptions) -> Recording:
 
 
 def side_by_side(recordings: Sequence[Recording], prefixes: Sequence[str], source: str) -> Recording:
-    """Aligned by their start times."""
+    """One recording with the tracks of all, aligned by their start times."""
     dated = [recording.clock.origin is not None for recording in recordings]
     if any(dated) != all(dated):
         raise InputError(f"only some of the files of {source} have dates, so they cannot be aligned")
@@ -52,7 +52,7 @@ def side_by_side(recordings: Sequence[Recording], prefixes: Sequence[str], sourc
 
 
 def _end_to_end(parts: list[Recording], source: str) -> Recording | None:
-    """None unless they have the same channels, and times that do not overlap."""
+    """The parts as one log; None unless they have the same channels and their times do not overlap."""
     first = parts[0]
     if not all(
         len(part.tracks) == 1
@@ -68,15 +68,14 @@ def _end_to_end(parts: list[Recording], source: str) -> Recording | None:
     if clock.origin is not None:
         calendars = any(part.clock.calendar for part in parts)
         lead, setbacks = 0.0, list[tuple[float, float]]()
-        for index, part in enumerate(parts):  # each goes on from where the clock stood after those before it
+        for index, part in enumerate(parts):  # each part inherits the clock setbacks of those before it
             if calendars:
-                own = clock.seconds_of(part.clock.stamps(seconds[index]))
+                shifted = clock.seconds_of(part.clock.stamps(seconds[index]))
             else:
-                own = seconds[index] + clock.seconds(part.clock.origin)
-            setbacks += [
-                (own[0] - seconds[index][0] + lead + start, lead + more) for start, more in part.clock.setbacks
-            ]
-            seconds[index], lead = own + lead, setbacks[-1][1] if setbacks else 0.0
+                shifted = seconds[index] + clock.seconds(part.clock.origin)
+            offset = shifted[0] - seconds[index][0] + lead
+            setbacks += [(offset + start, lead + more) for start, more in part.clock.setbacks]
+            seconds[index], lead = shifted + lead, setbacks[-1][1] if setbacks else 0.0
         clock = replace(clock, setbacks=tuple(setbacks))
     if any(later[0] < earlier[-1] for earlier, later in pairwise(seconds)):
         return None
@@ -87,9 +86,8 @@ def _end_to_end(parts: list[Recording], source: str) -> Recording | None:
     if clock.origin is not None and calendars:
         clock, times = from_timestamps(pd.DatetimeIndex(clock.stamps(times)), clock.name)
     track = Track(first.main.names, values, 1 / clock.calendar_step if clock.calendar else nominal_rate(times), times)
-    account = sum((part.account for part in parts), Account()).skipping(
-        (~kept).sum(), "two files both hold them", source
-    )
+    account = sum((part.account for part in parts), Account())
+    account = account.skipping((~kept).sum(), "two files both hold them", source)
     return replace(first, tracks=(track,), clock=clock, source=source, account=account.summed())
 
 
@@ -101,5 +99,5 @@ def _shared(lists: list[list[str]]) -> int:
 def _differing_parts(files: list[Path]) -> list[str]:
     words = [re.split(r"[\W_]+", str(file.with_suffix(""))) for file in files]
     head = _shared(words)
-    tail = _shared([own[head:][::-1] for own in words])
-    return ["_".join(own[head : len(own) - tail]) or file.stem for own, file in zip(words, files, strict=True)]
+    tail = _shared([name[head:][::-1] for name in words])
+    return ["_".join(name[head : len(name) - tail]) or file.stem for name, file in zip(words, files, strict=True)]

@@ -31,7 +31,7 @@ class _Channel(NamedTuple):
 def long_recording(
     table: Table, roles: Roles, instants: Instants, options: ReadOptions
 ) -> tuple[Recording, np.ndarray]:
-    """A stream for each variable, or for those that share their times. Also the table's rows of the fastest."""
+    """A recording with a track for each set of variables that share their times, and the main track's table rows."""
     assert roles.times is not None
     source, (variables, account) = table.source, _variables(table, roles)
     clock = roles.times.clock(instants.sort_values() if isinstance(instants, pd.DatetimeIndex) else instants)
@@ -45,19 +45,16 @@ def long_recording(
         else:
             channels[column] = _Channel(rows, values[rows], table.stated.units.get(column))
 
-    usable = [name for name, own in channels.items() if not is_identifier(name) and not np.isnan(own.values).all()]
+    usable = [name for name in channels if not is_identifier(name) and not np.isnan(channels[name].values).all()]
     chosen = options.choose(list(channels), usable, source, required=False)
     if not chosen:
         raise InputError(f"{source} holds no samples")
     for name in variables.keys() & channels.keys() - chosen.keys():
         asked = name in usable or options.channels is not None
-        reason = (
-            "channels or exclude leave their variable out" if asked else "their variable is an id, or has no numbers"
-        )
-        account = account.skipping(len(variables[name]), reason, name, expected=asked or is_identifier(name))
-    ordered, repeats = _in_order(
-        {name: channels[name] for name in chosen}, seconds, Ticking(clock, roles.times.daily), source
-    )
+        why = "channels or exclude leave their variable out" if asked else "their variable is an id, or has no numbers"
+        account = account.skipping(len(variables[name]), why, name, expected=asked or is_identifier(name))
+    ticking = Ticking(clock, roles.times.daily)
+    ordered, repeats = _in_order({name: channels[name] for name in chosen}, seconds, ticking, source)
     clock, times = _one_clock(clock, instants, ordered)
 
     together: dict[bytes, list[str]] = {}
@@ -67,13 +64,11 @@ def long_recording(
     for names in together.values():
         values = np.concatenate([ordered[name].values for name in names])
         mark_missing(values, names, options, source, from_file=True)
-        tracks.append(
-            Track(tuple(map(chosen.__getitem__, names)), values, nominal_rate(times[names[0]]), times[names[0]])
-        )
+        shared = times[names[0]]
+        tracks.append(Track(tuple(chosen[name] for name in names), values, nominal_rate(shared), shared))
     units = {new: unit for name, new in chosen.items() if (unit := channels[name].unit)}
-    recording = Recording(
-        tuple(tracks), clock, source, True, options.lasting(), units, account=(account + repeats).summed()
-    )
+    account = (account + repeats).summed()
+    recording = Recording(tuple(tracks), clock, source, True, options.lasting(), units, account=account)
     return recording, ordered[list(together.values())[tracks.index(recording.main)][0]].rows
 
 
@@ -85,10 +80,10 @@ def _readings(
         numbers, words = readings_in(table.cells, column, roles, options), np.zeros(len(table), bool)
         numbers = numbers._replace(values=as_floats(numbers.values, table.source))
         for variable, rows in variables.items():
-            own, unit = numbers.at(rows).in_one_unit()
-            channels[f"{variable}.{column}" if roles.readings[1:] else variable] = _Channel(rows, own.values, unit)
-            if own.unread is not None and not np.isnan(own.values).all():  # else the variable is one of words
-                words[rows] = own.unread
+            part, unit = numbers.at(rows).in_one_unit()
+            channels[f"{variable}.{column}" if roles.readings[1:] else variable] = _Channel(rows, part.values, unit)
+            if part.unread is not None and not np.isnan(part.values).all():  # otherwise the variable holds only text
+                words[rows] = part.unread
         _check_words(table.cells[column], words, table.source)
     return channels
 
@@ -96,12 +91,12 @@ def _readings(
 def _in_order(
     channels: dict[str, _Channel], seconds: np.ndarray, ticking: Ticking, source: str
 ) -> tuple[dict[str, Ordered], Account]:
-    """Each with the table's rows that it keeps. Also those that repeat a time."""
+    """Each channel in time order, with the table rows that it keeps, and an account of the rows dropped."""
     ordered, account = {}, Account()
     for name, (rows, values, _) in channels.items():
-        own = put_in_order(seconds[rows], np.array(values, ndmin=2), ticking, f"{source} ({name})", most_clashes=1)
-        ordered[name], account = own._replace(rows=rows[own.rows]), account + own.account
-    if (clashes := sum(each.rows for each in account.skipped if each.reason == CLASH)) > len(seconds) / 4:
+        order = put_in_order(seconds[rows], np.array(values, ndmin=2), ticking, f"{source} ({name})", most_clashes=1)
+        ordered[name], account = order._replace(rows=rows[order.rows]), account + order.account
+    if (clashes := sum(skip.rows for skip in account.skipped if skip.reason == CLASH)) > len(seconds) / 4:
         raise InputError(
             f"{source}: {clashes:,} of {len(seconds):,} readings repeat a variable and a time. "
             "If they are of several machines or people, give group"
@@ -110,17 +105,17 @@ def _in_order(
 
 
 def _variables(table: Table, roles: Roles) -> tuple[dict[str, np.ndarray], Account]:
-    """The rows of each variable. Where tags part a variable's readings, its name begins with theirs."""
+    """The rows of each variable. If tag columns split a variable, their values are prefixed to its name."""
     keys, nameless = [*roles.tags, str(roles.variable)], table.cells[roles.variable].isna().to_numpy()
     if nameless.all():
         raise InputError(f"{table.source}: {roles.variable} is empty, so the readings have no names")
     codes = codes_of(table.cells, keys)
     check_limit(f"variables in {table.source}", int(codes.max()) + 1, MAX_CHANNELS, "is variable the right column?")
-    each = [rows for rows in rows_of_each(codes) if not nameless[rows[0]]]
-    names = zip(*(table.cells[key].iloc[[rows[0] for rows in each]].tolist() for key in keys), strict=True)
+    groups = [rows for rows in rows_of_each(codes) if not nameless[rows[0]]]
+    names = zip(*(table.cells[key].iloc[[rows[0] for rows in groups]].tolist() for key in keys), strict=True)
     first = f"row {table.cells.index[nameless.argmax()] + 1:,}"
     account = Account().skipping(nameless.sum(), f"they have no {roles.variable}", first)
-    return {".".join(map(str, name)): rows for name, rows in zip(names, each, strict=True)}, account
+    return {".".join(map(str, name)): rows for name, rows in zip(names, groups, strict=True)}, account
 
 
 def _spellings_joined(variables: dict[str, np.ndarray], seconds: np.ndarray) -> dict[str, np.ndarray]:
@@ -136,7 +131,7 @@ def _spellings_joined(variables: dict[str, np.ndarray], seconds: np.ndarray) -> 
 
 
 def _check_words(column: pd.Series, words: np.ndarray, source: str) -> None:
-    """A reading such as "unavailable" is missing, but a number that is oddly spelled must not be lost so."""
+    """Take a word such as "unavailable" as missing, but refuse an oddly spelled number rather than lose it."""
     if not words.any():
         return
     if (misspelled := words & column.astype("str").str.match(r"[-+(]?[.,]?\d").to_numpy(bool)).any():
@@ -145,7 +140,7 @@ def _check_words(column: pd.Series, words: np.ndarray, source: str) -> None:
 
 
 def _of_each_instant(values: np.ndarray, seconds: np.ndarray, variables: int) -> np.ndarray | None:
-    """A row for each instant, if a column is a channel of its own that every variable's rows repeat."""
+    """One row per instant, if the column is a channel whose value all variables' rows repeat; else None."""
     rows = np.flatnonzero(~np.isnan(values))
     _, firsts, places = np.unique(seconds[rows], return_index=True, return_inverse=True)
     shared = variables == 1 or len(firsts) < 0.75 * len(rows)
@@ -155,19 +150,20 @@ def _of_each_instant(values: np.ndarray, seconds: np.ndarray, variables: int) ->
 
 
 def _one_clock(clock: Clock, instants: Instants, ordered: dict[str, Ordered]) -> tuple[Clock, dict[str, np.ndarray]]:
-    """Each variable's seconds. Where the clock went back, all go on as the one with the most readings does."""
-    if clock.origin is not None and not any(own.retimed for own in ordered.values()):
+    """One clock, and each variable's seconds on it. All take the setbacks of the variable with the most readings."""
+    if clock.origin is not None and not any(order.retimed for order in ordered.values()):
         distinct = instants.unique().sort_values()
         clock, seconds = from_timestamps(distinct, clock.name)
         if clock.calendar is not None:
-            return clock, {name: seconds[distinct.searchsorted(instants[own.rows])] for name, own in ordered.items()}
-    setbacks, times = max(ordered.values(), key=lambda own: len(own.seconds)).setbacks, {}
-    for name, own in ordered.items():
-        times[name] = own.seconds
-        if setbacks and len(own.setbacks) == len(setbacks):
-            (starts, leads), wanted = np.transpose(own.setbacks), np.transpose(setbacks)[1]
-            moved = own.seconds + np.append(0, wanted - leads)[np.searchsorted(starts, own.seconds, "right")]
-            times[name] = moved if (np.diff(moved) > 0).all() else own.seconds
-        elif setbacks and not own.setbacks and clock.origin is not None:
-            times[name] = replace(clock, setbacks=setbacks).with_setbacks(own.seconds)
+            places = {name: distinct.searchsorted(instants[order.rows]) for name, order in ordered.items()}
+            return clock, {name: seconds[rows] for name, rows in places.items()}
+    setbacks, times = max(ordered.values(), key=lambda order: len(order.seconds)).setbacks, {}
+    for name, order in ordered.items():
+        times[name] = order.seconds
+        if setbacks and len(order.setbacks) == len(setbacks):
+            (starts, leads), wanted = np.transpose(order.setbacks), np.transpose(setbacks)[1]
+            moved = order.seconds + np.append(0, wanted - leads)[np.searchsorted(starts, order.seconds, "right")]
+            times[name] = moved if (np.diff(moved) > 0).all() else order.seconds
+        elif setbacks and not order.setbacks and clock.origin is not None:
+            times[name] = replace(clock, setbacks=setbacks).with_setbacks(order.seconds)
     return replace(clock, setbacks=setbacks), times

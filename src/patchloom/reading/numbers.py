@@ -17,7 +17,7 @@ STATES = dict.fromkeys(("true", "on", "open", "yes"), "1") | dict.fromkeys(("fal
 
 _BLANKS = {*NOT_AVAILABLE, "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"}
 _SENTINELS = (-9999.0, -999.0, -200.0)
-# Wider than what is read as one: such a column is refused by its first odd cell, not dropped as text.
+# This matches more than can be parsed, so that such a column is refused with an error and not dropped as text.
 _LIKE_A_NUMBER = re.compile("[-+−(]?[\\d.,' \xa0\u202f]*\\d[\\d.,]*([eE][-+]?\\d+)?[-)]?")
 _WITH_UNIT = re.compile(r"(?P<sign>[-+]?)(?P<before>[$€£]?) ?(?P<number>[-+]?[\d.,' ]*\d) ?(?P<after>[^\d\s.,+-]\S*)?")
 _BAD_WORDS = re.compile(r"bad.*|invalid|err(or)?|fail(ed|ure)?|missing|no ?data|false|no")
@@ -26,27 +26,27 @@ _GOOD_WORDS = re.compile(r"good.*|uncertain.*|valid|ok|questionable|suspect|esti
 
 class Numbers(NamedTuple):
     values: np.ndarray
-    unread: np.ndarray | None = None  # where a cell holds something else than a number or a blank, if any does
-    units: np.ndarray | None = None  # of each cell, if any gives one
+    unread: np.ndarray | None = None  # True where a cell is neither a number nor blank; None if there is no such cell
+    units: np.ndarray | None = None  # the unit of each cell; None if no cell has one
 
     def at(self, rows: np.ndarray) -> "Numbers":
-        unread, units = (None if each is None else each[rows] for each in self[1:])
+        unread, units = (None if field is None else field[rows] for field in self[1:])
         return Numbers(self.values[rows], unread, units)
 
     def in_one_unit(self, wanted: str | None = None) -> tuple["Numbers", str | None]:
-        """In the `wanted` unit, or else the commonest. A cell that cannot be brought to it counts as unread."""
+        """Convert to the `wanted` unit, or else the commonest. A cell that cannot be converted counts as unread."""
         if self.units is None:
             return self, wanted
         counts = pd.Series(self.units[~np.isnan(self.values)]).fillna("").value_counts()
         if not (given := [unit for unit in counts.index if unit]):
             return self, wanted
         values, unit, units = self.values.astype(np.float64), wanted or given[0], pd.Series(self.units).fillna("")
-        for own in counts.index:
-            rows = (units == own).to_numpy()
+        for written in counts.index:
+            rows = (units == written).to_numpy()
             # Beside 1.2 kW, a bare 950 may be in either unit. Beside 1.2 K, it may also be a thousandth as large.
             bare = (1.0, 0.0) if given == [unit] and unit not in ("K", "B") else None
-            scale, offset = (conversion(own, unit) if own else bare) or (np.nan, 0)
-            values[rows] = values[rows] * scale + offset if own else np.where(values[rows], values[rows] * scale, 0)
+            scale, offset = (conversion(written, unit) if written else bare) or (np.nan, 0)
+            values[rows] = values[rows] * scale + offset if written else np.where(values[rows], values[rows] * scale, 0)
         unread = np.isnan(values) & ~np.isnan(self.values)
         unread = unread if self.unread is None else unread | self.unread
         return Numbers(values, unread if unread.any() else None), unit
@@ -90,11 +90,9 @@ def parse_numbers(column: pd.Series, options: ReadOptions) -> Numbers:
     text = text.mask(text.str.fullmatch(r"-?\d{1,3}([ ']\d{3})+([.,]\d+)?"), text.str.replace(r"[ ']", "", regex=True))
     # A comma marks decimals or thousands only where some cell leaves no doubt.
     if text.str.fullmatch(r"-?(0|\d{4,}),\d+|-?\d+,(\d\d?|\d{4,})|-?\d{1,3}(\.\d{3})+,\d+").any():
-        text = (
-            text.str.replace(r"\.(\d{3})", r"\1", regex=True)
-            .where(text.str.contains(","), text.mask(text.str.contains(r"\.\d{3}$"), "?"))
-            .str.replace(",", ".")
-        )
+        no_commas = text.mask(text.str.contains(r"\.\d{3}$"), "?")  # 1.234 stays ambiguous
+        text = text.str.replace(r"\.(\d{3})", r"\1", regex=True).where(text.str.contains(","), no_commas)
+        text = text.str.replace(",", ".")
     elif text.str.fullmatch(r"-?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})").any():
         text = text.str.replace(r",(\d{3})", r"\1", regex=True)
     numbers = pd.to_numeric(text, errors="coerce")
@@ -129,7 +127,7 @@ def quality_scheme(column: pd.Series) -> str | None:
 
 
 def bad_readings(column: pd.Series, scheme: str) -> np.ndarray:
-    """Uncertain ones are kept."""
+    """True where the quality column marks a reading as bad. Uncertain readings are kept."""
     if scheme == "words":
         return column.astype("str").str.strip().str.fullmatch(_BAD_WORDS.pattern, case=False).to_numpy(bool)
     codes = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)

@@ -19,10 +19,10 @@ class ReadOptions:
     rate: float | None = None  # Hz, where the data does not say
     dayfirst: bool | None = None  # settles dates such as 01/02/2024
     variable: str | None = None  # of a long table: the column that names each reading
-    value: str | None = None  # and the column that holds it
+    value: str | None = None  # of a long table: the column that holds each reading
     series: str | None = None  # for a forecaster: the column that says which series a row is of
-    assumed_rate: float | None = None  # a model's own, for data that gives no rate or no unit of time
-    trained_roles: Mapping[str, str] | None = None  # a model's own: the role that each column had in training
+    assumed_rate: float | None = None  # the model's rate, for data that gives no rate or no unit of time
+    trained_roles: Mapping[str, str] | None = None  # the role that each column had when the model was trained
 
     def __post_init__(self) -> None:
         if self.rate is not None:
@@ -53,14 +53,14 @@ class ReadOptions:
         return any(name_key(str(pattern)) == name_key(name) for pattern in asked)
 
     def named_columns(self) -> list[str]:
-        """Those that say what a row is of, in lower case. Their cells stay as written, so that 007 is not 7."""
+        """The label, key and series columns, in lower case. They are read as text, so that 007 does not become 7."""
         trained = [name for name, role in (self.trained_roles or {}).items() if role != "channel"]
         return [name.casefold() for name in (*trained, *as_list(self.series))]
 
     def choose(
         self, names: Sequence[str], default: Sequence[str], source: str, required: bool = True
     ) -> dict[str, str]:
-        """The chosen columns, each with its name as a channel. `default` is what is used with no `channels`."""
+        """The channel name for each chosen column. `default` is chosen if `channels` is not given."""
         if not required and isinstance(self.channels, list | tuple):  # a variable need not occur in every file
             chosen = {name: name for pattern in self.channels for name in _matching(pattern, names)}
         elif self.channels is None:
@@ -73,9 +73,8 @@ class ReadOptions:
                     raise InputError(f"{pattern!r} is to name one channel of {source}, but matches {listed(found)}")
                 chosen[found[0]] = new
         else:
-            chosen = {
-                name: name for pattern in as_list(self.channels) for name in require_channels(pattern, names, source)
-            }
+            patterns = as_list(self.channels)
+            chosen = {name: name for pattern in patterns for name in require_channels(pattern, names, source)}
         excluded = {name for pattern in as_list(self.exclude) for name in _matching(pattern, names)}
         return {name: new for name, new in chosen.items() if name not in excluded}
 
@@ -100,11 +99,10 @@ def require_column(role: str, name: str, names: Sequence[str], source: str) -> s
 
 
 def _matching(pattern: str, names: Sequence[str]) -> list[str]:
-    exact = find_column(pattern, names)
+    if exact := find_column(pattern, names):
+        return [exact]
     bare = [name for name in names if split_unit(name)[0].casefold() == str(pattern).casefold()]
-    return (
-        [exact] if exact else bare or [name for name in names if fnmatchcase(name.casefold(), str(pattern).casefold())]
-    )
+    return bare or [name for name in names if fnmatchcase(name.casefold(), str(pattern).casefold())]
 
 
 def require_channels(pattern: str, names: Sequence[str], source: str, asked: str | None = None) -> list[str]:

@@ -19,7 +19,7 @@ PIECE_BYTES = 2**24
 
 
 def stored_bytes(path: Path) -> int:
-    """About what a recording's samples take, packed files as if unpacked."""
+    """Roughly how many bytes a recording's samples take once unpacked."""
     suffix = path.suffix.lower()
     if suffix == ".hea":
         return 4 * sum(file.stat().st_size for file in record_files(path))
@@ -55,7 +55,7 @@ def read_pieces(path: Path, options: ReadOptions, text_columns: Collection[str] 
 def training_pieces(
     path: Path, options: ReadOptions, text_columns: Collection[str] = ()
 ) -> Iterator[Recording | Table] | None:
-    """None for a file that can be trained on whole. Else evenly spaced pieces, and the first of any other label."""
+    """Evenly spaced pieces of a large file, plus each piece with a new label; None if the file fits whole."""
     if (size := stored_bytes(path)) <= (allowed := training_bytes()):
         return None
     every, seen = -(-size // min(allowed, LARGE_BYTES)), set[Any]()
@@ -67,7 +67,7 @@ def training_pieces(
         columns = [name for name in piece.names if name.casefold() in text_columns]
         labels = {(name, cell) for name in columns for cell in piece.cells[name].dropna().unique()[:50]} - seen
         seen.update(labels)
-        return bool(labels) and len(seen) < 50  # past that it is a measurement
+        return bool(labels) and len(seen) < 50  # with more values than that, the column is a measurement
 
     pieces = enumerate(read_pieces(path, options, text_columns))
     return (piece for number, piece in pieces if is_new(piece) or number % every == 0)

@@ -58,7 +58,7 @@ def as_recordings(data: Any, options: ReadOptions) -> list[Recording]:
         return _each_series(data, options)
     if are_paths(data):
         with few_notes():
-            return [each for path in find_recordings(data) for each in sampled_recordings(path, options)]
+            return [part for path in find_recordings(data) for part in sampled_recordings(path, options)]
     several = isinstance(data, list | tuple) and len(data) > 0 and not np.isscalar(data[0])
     if not several and getattr(data, "ndim", 0) != 3:
         return [as_recording(data, options)]
@@ -67,13 +67,13 @@ def as_recordings(data: Any, options: ReadOptions) -> list[Recording]:
 
 
 def _each_series(data: Any, options: ReadOptions) -> list[Recording]:
-    """The recordings in tables whose `series` column says which one a row is of."""
+    """A recording for each value of the `series` column."""
     if isinstance(data, Recording):
         return [data.with_rate(options.rate)]
     if not is_path(data) and not is_table(data):
         if not isinstance(data, list | tuple) or not data:
             raise InputError(f"series is {options.series!r}, the name of a column, so the data must be a table")
-        return [each for item in data for each in _each_series(item, options)]
+        return [recording for item in data for recording in _each_series(item, options)]
     files, recordings = find_recordings(data) if is_path(data) else [], []
     with few_notes():
         for table in [read_table(file, options.named_columns()) for file in files] or [as_table(data, "the data")]:
@@ -109,7 +109,7 @@ def piece_as_recording(piece: Recording | Table, options: ReadOptions) -> Record
 
 
 def last_piece(path: Path, options: ReadOptions) -> tuple[Recording, float]:
-    """A file whole, or only the end of a large one; and where its rows carry no times, the time left out before it."""
+    """A whole file, or the end of a large one. Also the time skipped before it, if its rows carry no times."""
     if not is_large(path):
         return read_file(path, options), 0
     ends, rows = deque[Any](maxlen=2), 0  # the last table may hold only a few rows
@@ -118,7 +118,7 @@ def last_piece(path: Path, options: ReadOptions) -> tuple[Recording, float]:
         rows += len(piece)
     end = ends[-1]
     if isinstance(end, Table):
-        end = replace(end, cells=pd.concat([own.cells for own in ends]))
+        end = replace(end, cells=pd.concat([table.cells for table in ends]))
     recording, skipped = piece_as_recording(end, options), rows - len(end)
     return recording, 0 if recording.main.times is not None else skipped / recording.rate if recording.rate else skipped
 
@@ -129,5 +129,5 @@ def sampled_recordings(path: Path, options: ReadOptions) -> list[Recording]:
 
 
 def read_joined(files: list[Path], options: ReadOptions, source: str) -> Recording:
-    each = replace(options, channels=None, exclude=None)
-    return join_files([read_file(file, each) for file in files], files, options, source)
+    unfiltered = replace(options, channels=None, exclude=None)
+    return join_files([read_file(file, unfiltered) for file in files], files, options, source)

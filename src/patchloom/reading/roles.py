@@ -20,7 +20,7 @@ from patchloom.reading.table import Table
 from patchloom.reading.timing.clocks import Times
 from patchloom.reading.timing.time_columns import find_time_columns
 
-HEAD_ROWS = 1000  # that guesses go by
+HEAD_ROWS = 1000  # guesses look at this many rows
 _EMPTY, _ROW_NUMBERS, _LIKE_A_LABEL = "it is empty", "it numbers the rows", "it is named like a label"
 _UNIT_NAMES = ("unit", "units", "uom", "unit_of_measurement")
 _LABEL = re.compile(r"labels?|class")
@@ -44,18 +44,18 @@ _VALUE = re.compile(r"_?(value|val|state|reading|measurement|result|y)([ _]?num)
 
 @dataclass
 class Roles:
-    table: Table  # less its empty rows
+    table: Table  # without its empty rows
     fates: dict[str, Fate] = field(default_factory=dict)
     label: str | None = None
     group: str | None = None  # as stated
-    devices: list[str] = field(default_factory=list)  # further columns that, by their names, part the rows by device
-    tags: list[str] = field(default_factory=list)  # those that do so by their values alone
+    devices: list[str] = field(default_factory=list)  # further columns whose names say that they hold device ids
+    tags: list[str] = field(default_factory=list)  # columns that separate devices, judging by their values alone
     times: Times | None = None
     instants: Any = None  # of each row
     variable: str | None = None  # in a long table: the column that names each reading
-    readings: list[str] = field(default_factory=list)  # and those that hold it
-    channels: dict[str, str] = field(default_factory=dict)  # other columns that are channels, each with its name as one
-    quality: dict[str, tuple[str, str]] = field(default_factory=dict)  # for readings: their marks, and the scheme
+    readings: list[str] = field(default_factory=list)  # in a long table: the columns that hold the readings
+    channels: dict[str, str] = field(default_factory=dict)  # the channel name for each other column that is a channel
+    quality: dict[str, tuple[str, str]] = field(default_factory=dict)  # for a column: its quality column and scheme
     unit: str | None = None  # the column that gives each reading's unit
 
     @property
@@ -148,7 +148,7 @@ def _time(roles: Roles, options: ReadOptions, live: bool) -> None:
     blank = head.cells.iloc[:, 0].isna().to_numpy()
     head = head.rows(head.cells.notna().any(axis=1).to_numpy()) if blank.any() and not blank.all() else head
     columns = find_time_columns(head, names, options)
-    # With a clock an empty row says nothing; without one it is a missing sample, unless it trails a file.
+    # With a clock, an empty row is dropped. Without one it is a missing sample, unless it ends the file.
     if table.cells[columns.used[0]].hasnans if columns else table.from_file and table.cells.iloc[-1].isna().all():
         empty = table.cells.isna().all(axis=1).to_numpy()
         empty = empty if columns else np.logical_and.accumulate(empty[::-1])[::-1]
@@ -175,9 +175,8 @@ def _long(roles: Roles, options: ReadOptions) -> None:
             raise InputError(f"{table.source}: give both variable and value, the columns of a long table")
         return
     others = [name for name in free if name not in (variable, value) and table.cells[name].dtype.kind in "iuf"]
-    others = [
-        name for name in others if not _why_no_sensor(table, name, options) and not _QUALITY.fullmatch(name.lower())
-    ]
+    others = [name for name in others if not _why_no_sensor(table, name, options)]
+    others = [name for name in others if not _QUALITY.fullmatch(name.lower())]
     axes = bool(others) and not options.value and (value or "y").casefold() in ("y", "state")  # as y beside x and z
     # Beside other measurements, a value is just one more channel, unless the variables take turns.
     measured = any(table.cells[name].dtype.kind == "f" for name in others)
@@ -200,11 +199,8 @@ def _variable_and_value(table: Table, free: list[str], options: ReadOptions) -> 
     value = options.value and require_column("value", options.value, table.names, table.source)
     variable = options.variable and require_column("variable", options.variable, table.names, table.source)
     if not value:
-        named = [
-            name
-            for name in free
-            if _VALUE.fullmatch(name.casefold()) and name != variable and cells[name].notna().any()
-        ]
+        named = [name for name in free if _VALUE.fullmatch(name.casefold()) and name != variable]
+        named = [name for name in named if cells[name].notna().any()]
         value = min(named, key=lambda name: not is_numeric(cells[name], options), default=None)
     if value and not variable:
         named = [name for name in free if name != value and _VARIABLE.fullmatch(name.casefold())]
@@ -222,11 +218,10 @@ def _marks_and_units(roles: Roles, options: ReadOptions) -> None:
             roles.unit = name
         if not (match := _QUALITY.fullmatch(name.casefold())):
             continue
-        judged = [own for own in free if own != name and name_key(own) == name_key(match["of"] or "")]
-        # In a wide table, a status that is of no one channel is rather the state of the machine.
-        whole = (match["of"] or "data") in ("data", "opc") and (
-            roles.variable or not match["word"].startswith("status")
-        )
+        judged = [other for other in free if other != name and name_key(other) == name_key(match["of"] or "")]
+        # In a wide table, a status that names no channel is the machine's state, not a quality mark.
+        general = (match["of"] or "data") in ("data", "opc")
+        whole = general and (roles.variable or not match["word"].startswith("status"))
         if (judged or whole) and (scheme := quality_scheme(table.cells[name])):
             roles.give(name, "quality", f"where it says bad, {listed(judged) or 'the reading'} is missing")
             marked = dict.fromkeys(judged or table.names, (name, scheme))
@@ -238,7 +233,7 @@ def _marks_and_units(roles: Roles, options: ReadOptions) -> None:
 
 
 def _tags(roles: Roles, options: ReadOptions) -> None:
-    """Keep the devices that part the rows further than the other keys do, and find those with no telling name."""
+    """Keep the device columns that split the rows further than the other keys, and find those with other names."""
     table, keys = roles.table, [name for name in (roles.group, roles.variable) if name]
     named, roles.devices = roles.devices, []
     for name in named:
@@ -274,7 +269,7 @@ def _channels(roles: Roles, options: ReadOptions) -> None:
 
 
 def _why_no_sensor(table: Table, name: str, options: ReadOptions) -> str | None:
-    """The reason why a column is no channel unless it is asked for."""
+    """Why a column is not a channel by default; None if it is one."""
     if _is_wanted(name, options):
         return None
     word, kind = split_unit(name)[0].casefold(), table.kinds[name]

@@ -79,9 +79,8 @@ def as_table(
         cells.columns = names
     timed = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex)
     if (timed or any(index.names)) and not set(index.names) & set(names):
-        cells = (
-            cells.rename_axis(index.name or "time").reset_index(allow_duplicates=True) if timed else cells.reset_index()
-        )
+        cells = cells.rename_axis(index.name or "time") if timed else cells
+        cells = cells.reset_index(allow_duplicates=timed)
         cells.columns = distinct_names(map(str, cells.columns))
     cells.index = pd.RangeIndex(len(cells))
     for position, kind in enumerate(cells.dtypes):
@@ -100,10 +99,10 @@ def distinct_names(names: Iterable[str]) -> list[str]:
     """
     seen, result = Counter[str](), []
     for name in (normalize("NFC", name).translate(_PLAIN).strip() for name in names):
-        base, own = split_unit(name)[0], name
-        while seen[own]:
+        base, unique = split_unit(name)[0], name
+        while seen[unique]:
             seen[name] += 1
-            own = f"{base} #{seen[name]}{name[len(base) :]}".strip()
-        seen[own] += 1
-        result.append(own)
+            unique = f"{base} #{seen[name]}{name[len(base) :]}".strip()
+        seen[unique] += 1
+        result.append(unique)
     return result

@@ -25,7 +25,7 @@ class Part(NamedTuple):
     """The rows of one device."""
 
     recording: Recording
-    group: Any  # its value in the column of groups, or else in that of devices; None if there is neither
+    group: Any  # its value in the group column, or else in the device column; None if there is neither
     labels: pd.Series | None  # for each of the recording's rows
 
 
@@ -36,12 +36,12 @@ def one_recording(table: Table, options: ReadOptions) -> Recording:
 def table_parts(
     table: Table, options: ReadOptions, label: str | None = None, group: str | None = None, by_device: bool = True
 ) -> list[Part]:
-    """A part for each `group`, and with `by_device` for each device that a column names. Without, those are refused."""
+    """A part for each `group` and each device. Without `by_device`, devices that overlap in time are refused."""
     if blocks := _blocks(table):
         if label or group:
             raise InputError(f"{table.source} has several time columns, so its {label or group} is of no one time")
-        each = replace(options, channels=None, exclude=None)
-        joined = side_by_side([one_recording(block, each) for block in blocks], [""] * len(blocks), table.source)
+        unfiltered = replace(options, channels=None, exclude=None)
+        joined = side_by_side([one_recording(block, unfiltered) for block in blocks], [""] * len(blocks), table.source)
         return [Part(with_chosen(replace(joined, account=table.account + joined.account), options), None, None)]
     roles = assign_roles(table, options, label, group)
     table, devices = roles.table, roles.devices
@@ -54,13 +54,13 @@ def table_parts(
     account = table.account.with_fates(roles.fates[name] for name in table.names)
     account.announce(table.source)
     build, parts = long_recording if roles.variable else wide_recording, []
-    for value, own, rows in _split(table, [*filter(None, [group]), *devices]):
-        recording, kept = build(own, roles, None if roles.instants is None else roles.instants[rows], options)
-        recording.account.announce(own.source)
-        whole = replace(account, skipped=account.skipped + recording.account.skipped).with_fates(
-            recording.account.columns
-        )
-        parts.append(Part(replace(recording, account=whole), value, own.cells[label].iloc[kept] if label else None))
+    for value, subtable, rows in _split(table, [*filter(None, [group]), *devices]):
+        recording, kept = build(subtable, roles, None if roles.instants is None else roles.instants[rows], options)
+        recording.account.announce(subtable.source)
+        whole = replace(account, skipped=account.skipped + recording.account.skipped)
+        whole = whole.with_fates(recording.account.columns)
+        labels = subtable.cells[label].iloc[kept] if label else None
+        parts.append(Part(replace(recording, account=whole), value, labels))
     return parts
 
 
@@ -74,7 +74,7 @@ def several_devices(table: Table, column: str) -> InputError:
 
 
 def _split(table: Table, keys: list[str]) -> list[tuple[Any, Table, np.ndarray | slice]]:
-    """For each combination of the keys: the value of the first, a table of its rows, and their places."""
+    """For each combination of the keys: the first key's value, a table of its rows, and their row numbers."""
     if not keys:
         return [(None, table, slice(None))]
     cells = pd.DataFrame({name: one_spelling(table.cells[name]) for name in keys})
@@ -83,8 +83,8 @@ def _split(table: Table, keys: list[str]) -> list[tuple[Any, Table, np.ndarray |
         if (lacking := blank & table.cells.notna().any(axis=1).to_numpy()).any():
             raise InputError(f"{table.source}: row {cells.index[lacking.argmax()] + 1:,} has no {keys[0]}")
         used = used[~blank]
-    each, parts = [used[rows] for rows in rows_of_each(codes_of(cells, keys)[used])], []
-    for rows, values in zip(each, cells.iloc[[rows[0] for rows in each]].itertuples(index=False), strict=True):
+    groups, parts = [used[rows] for rows in rows_of_each(codes_of(cells, keys)[used])], []
+    for rows, values in zip(groups, cells.iloc[[rows[0] for rows in groups]].itertuples(index=False), strict=True):
         place = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] == len(rows) - 1 else rows
         which = ", ".join(f"{name} {value}" for name, value in zip(keys, values, strict=True))
         parts.append((values[0], replace(table.rows(place), source=f"{table.source} ({which})"), place))
@@ -92,7 +92,7 @@ def _split(table: Table, keys: list[str]) -> list[tuple[Any, Table, np.ndarray |
 
 
 def _blocks(table: Table) -> list[Table]:
-    """Where each few columns come with a time column of their own, a table for each; else none."""
+    """A table for each block of columns that has its own time column; empty if the table has no such blocks."""
     names = table.names
     if len(names) < 4 or not (stem := re.search(r"time|stamp|^x_value|^t\b|^t_", names[0], re.IGNORECASE)):
         return []
@@ -102,9 +102,8 @@ def _blocks(table: Table) -> list[Table]:
         return []
     clocks = [table.cells[names[place]].dropna() for place in starts]
     numeric = {clock.dtype.kind in "iuf" for clock in clocks}
-    tell_time = all(
-        len(own) > 1 and (own.is_monotonic_increasing if numeric == {True} else holds_dates(own)) for own in clocks
-    )
+    is_clock = (lambda clock: clock.is_monotonic_increasing) if numeric == {True} else holds_dates
+    tell_time = all(len(clock) > 1 and is_clock(clock) for clock in clocks)
     if not tell_time or all(clock.equals(clocks[0]) for clock in clocks):
         return []
     parts = (table.cells.iloc[:, first:end] for first, end in zip(starts, [*starts[1:], None], strict=True))

@@ -22,9 +22,9 @@ class Trace:
     rate: float | None = None
     unit: str | None = None
     start: pd.Timestamp | None = None
-    times: np.ndarray | None = None  # seconds from the start, where the rate does not give them
-    delay: float = 0.0  # seconds from the start to the first sample, where the rate does
-    aside: str | None = None  # why it is read only when it is asked for by name
+    times: np.ndarray | None = None  # seconds from the start, if the rate does not give them
+    delay: float = 0.0  # seconds from the start to the first sample, if there are no `times`
+    aside: str | None = None  # if set, the reason why it is read only when asked for by name
     datenums: bool = False  # as in `Stated`
 
     @property
@@ -42,7 +42,7 @@ def loader_of(samples: np.ndarray) -> Callable[[int, int], np.ndarray]:
 
 
 def with_times(trace: Trace, seconds: np.ndarray, source: str) -> tuple[Trace, Account]:
-    """For a format that states each sample's seconds. Also the samples that had to be left out."""
+    """The trace on the given times, put in order, and an account of the samples that were dropped."""
     if (seconds[1:] > seconds[:-1]).all():
         return replace(trace, times=seconds, rate=nominal_rate(seconds)), Account()
     order = put_in_order(seconds, as_samples(trace.load(0, trace.length), source), Ticking(Clock()), source)

@@ -23,8 +23,8 @@ class Traces:
     traces: list[Trace]
     marks: Sequence[tuple[float, float, str]] = ()  # annotations: seconds from and to, and their text
     named: bool = True
-    account: Account = field(default_factory=Account)  # what the file holds besides
-    declared: bool = True  # the format says that each is a signal; else one may be a clock, an id or a label
+    account: Account = field(default_factory=Account)  # what else the file holds
+    declared: bool = True  # the format says that all are signals; otherwise one may be a clock, an id or a label
 
     def whole(self, options: ReadOptions, source: str) -> Recording:
         self._check_size(source)
@@ -53,10 +53,11 @@ class Traces:
         return traces, self.account + account
 
     def pieces(self, options: ReadOptions, source: str, samples: int | None) -> Iterator[Recording]:
-        """Stretches of equal duration, with about so many `samples` each."""
+        """Yield recordings of equal duration with about `samples` samples each, or a single one if that is None."""
         traces, account = self._signals(options, source)
-        reasons = {name: own.aside for own in traces for name in own.names if options.trained_role(name) != "channel"}
-        names = [name for own in traces for name in own.names]
+        names = [name for trace in traces for name in trace.names]
+        reasons = {name: trace.aside for trace in traces for name in trace.names}
+        reasons = {name: why for name, why in reasons.items() if options.trained_role(name) != "channel"}
         chosen = options.choose(names, [name for name in names if not reasons.get(name)], source)
         aside = [Fate(name, "ignored", why, False) for name, why in reasons.items() if why and options.channels is None]
         used = [Fate(name, "channel", "it holds a signal") for name in chosen]
@@ -67,36 +68,34 @@ class Traces:
             raise InputError(f"{source} holds no signals")
         origin = min((trace.start for trace in traces if trace.start is not None), default=None)
         traces = [replace(trace, rate=trace.rate or options.rate or options.assumed_rate) for trace in traces]
-        delays = [own.delay + (0.0 if own.start is None else (own.start - origin).total_seconds()) for own in traces]
-        ends = [
-            delay + (own.length / (own.rate or 1) if own.times is None else own.times[-1])
-            for own, delay in zip(traces, delays, strict=True)
-        ]
-        begin = min(own.delay if own.times is None else own.times[0] for own in traces)
+        delays, ends = [], []
+        for trace in traces:
+            delays.append(trace.delay + (0.0 if trace.start is None else (trace.start - origin).total_seconds()))
+            ends.append(delays[-1] + (trace.length / (trace.rate or 1) if trace.times is None else trace.times[-1]))
+        begin = min(trace.delay if trace.times is None else trace.times[0] for trace in traces)
         count = 1 if samples is None else -(-sum(trace.length * len(trace.names) for trace in traces) // samples)
-        units = {chosen[name]: own.unit for own in traces for name in own.names if own.unit and name in chosen}
+        units = {chosen[name]: trace.unit for trace in traces for name in trace.names if trace.unit and name in chosen}
         timed = count > 1 and (origin is not None or len({trace.rate for trace in traces}) > 1 or any(delays))
 
         for span in pairwise([-np.inf, *np.linspace(begin, max(ends), count + 1)[1:-1], np.inf]):
             clocks: dict[object, list[Track]] = {}
             for trace, delay in zip(traces, delays, strict=True):
-                if track := _stream(trace, delay, span, chosen, timed, options, source):
+                if track := _track(trace, delay, span, chosen, timed, options, source):
                     clocks.setdefault((trace.rate, trace.length, delay, id(trace.times)), []).append(track)
-            tracks = tuple(
-                replace(
-                    own[0],
-                    names=sum((each.names for each in own), ()),
-                    values=np.concatenate([each.values for each in own]) if own[1:] else own[0].values,
-                )
-                for own in clocks.values()
-            )
+            tracks = tuple(map(_stacked, clocks.values()))
             if tracks:
                 named = self.named or isinstance(options.channels, dict)
                 yield Recording(tracks, Clock(origin=origin), source, named, options.lasting(), units, account=account)
                 account = replace(account, skipped=())
 
 
-def _stream(
+def _stacked(tracks: list[Track]) -> Track:
+    """One track from several that share a clock."""
+    values = np.concatenate([track.values for track in tracks]) if tracks[1:] else tracks[0].values
+    return replace(tracks[0], names=sum((track.names for track in tracks), ()), values=values)
+
+
+def _track(
     trace: Trace,
     delay: float,
     span: tuple[float, float],
@@ -106,11 +105,10 @@ def _stream(
     source: str,
 ) -> Track | None:
     bounds, rate = np.array(span) - delay, trace.rate or 1.0
-    first, last = (
-        np.ceil(bounds * rate).clip(0, trace.length).astype(int).tolist()
-        if trace.times is None
-        else np.searchsorted(trace.times, bounds).tolist()
-    )
+    if trace.times is None:
+        first, last = np.ceil(bounds * rate).clip(0, trace.length).astype(int).tolist()
+    else:
+        first, last = np.searchsorted(trace.times, bounds).tolist()
     if first == last:
         return None
     rows = [row for row, name in enumerate(trace.names) if name in chosen]

@@ -15,7 +15,7 @@ from patchloom.reading.timing.clocks import Instants, counted, read_clock
 def wide_recording(
     table: Table, roles: Roles, instants: Instants, options: ReadOptions
 ) -> tuple[Recording, np.ndarray | slice]:
-    """Also the table's rows that it is made of, in its order."""
+    """The recording, and the rows of the table that it holds, in its order."""
     source, units, columns = table.source, dict[str, str](), []
     names = channel_names(table, roles, options)
     for name, new in names.items():
@@ -28,16 +28,17 @@ def wide_recording(
     mark_missing(values, list(names), options, source, table.from_file)
     values = as_samples(values, source)
     times = roles.times
-    clock, order, rate = (
-        counted(table, values, options) if times is None else read_clock(table, times, instants, values, options)
-    )
+    if times is None:
+        clock, order, rate = counted(table, values, options)
+    else:
+        clock, order, rate = read_clock(table, times, instants, values, options)
     track = Track(tuple(names.values()), order.values, rate, order.seconds)
     named = table.named or isinstance(options.channels, dict)
     return Recording((track,), clock, source, named, options.lasting(), units, account=order.account), order.rows
 
 
 def channel_names(table: Table, roles: Roles, options: ReadOptions) -> dict[str, str]:
-    """The columns that are channels, each with its name as one."""
+    """The channel name for each column that is a channel."""
     names = roles.channels
     if not names:
         raise InputError(f"{table.source} has no column of numbers to use as a channel; it has {listed(table.names)}")
@@ -49,7 +50,7 @@ def channel_names(table: Table, roles: Roles, options: ReadOptions) -> dict[str,
 
 
 def readings_in(cells: pd.DataFrame, name: str, roles: Roles, options: ReadOptions) -> Numbers:
-    """A column's numbers, with the units and less the bad readings that other columns state."""
+    """A column's numbers, with the unit column applied and the readings that a quality column rejects set to NaN."""
     numbers = parse_numbers(cells[name], options)
     if roles.unit in cells and numbers.units is None:
         numbers = numbers._replace(units=cells[roles.unit].to_numpy(object, na_value=None))
@@ -60,20 +61,13 @@ def readings_in(cells: pd.DataFrame, name: str, roles: Roles, options: ReadOptio
     return numbers
 
 
-def _stacked(columns: list[np.ndarray], own: bool) -> np.ndarray:
-    """`np.stack`, but with no copy of columns that are our `own` and are neighbouring rows of one array already."""
-    base = columns[0].base
-    if (
-        own
-        and isinstance(base, np.ndarray)
-        and base.ndim == 2
-        and base.flags.writeable
-        and base.dtype == columns[0].dtype
-    ):
+def _stacked(columns: list[np.ndarray], owned: bool) -> np.ndarray:
+    """Like `np.stack`, but a view if the columns are adjacent rows of one array that is `owned`, not the caller's."""
+    base, dtype = columns[0].base, columns[0].dtype
+    if owned and isinstance(base, np.ndarray) and base.ndim == 2 and base.flags.writeable and base.dtype == dtype:
         first = (columns[0].ctypes.data - base.ctypes.data) // base.strides[0]
         view = base[first : first + len(columns), : len(columns[0])]
-        if [(row.ctypes.data, row.strides, len(row)) for row in view] == [
-            (each.ctypes.data, each.strides, len(each)) for each in columns
-        ]:
+        found, wanted = ([(row.ctypes.data, row.strides, len(row)) for row in rows] for rows in (view, columns))
+        if found == wanted:
             return view
     return np.stack(columns)

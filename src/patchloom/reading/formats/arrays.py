@@ -20,7 +20,7 @@ def read_arrays(path: Path, piece_bytes: int | None = None) -> Iterator[Table]:
     _columns(np.broadcast_to(0, shape), str(path), slice(0))
     rows = 1 + piece_bytes // (8 * min(shape) if shape[1:] else 8)
     for first in range(0, max(shape), rows):
-        content = np.load(path, mmap_mode="r")  # anew, since the pages of a map stay in memory as long as it lives
+        content = np.load(path, mmap_mode="r")  # mapped again, since pages stay in memory while a map lives
         part = slice(first, first + rows)
         cells = np.array(content[part]) if content.dtype.names else _columns(content, str(path), part)
         yield as_table(pd.DataFrame(cells, copy=False), str(path), True)
@@ -52,9 +52,9 @@ def _whole(path: Path) -> Table:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
         raise InputError(f"the arrays of {path} differ in length ({shapes}); use Recording.from_arrays")
     rate = next((arrays[name] for name in ("rate", "fs", "sample_rate") if name in arrays), None)
-    stated = Stated(
-        rate=check_positive(f"the rate in {path}", rate.item()) if rate is not None and rate.size == 1 else None
-    )
+    stated = Stated()
+    if rate is not None and rate.size == 1:
+        stated = Stated(rate=check_positive(f"the rate in {path}", rate.item()))
     settings = tuple(Fate(name, "ignored", "it is a single value") for name, array in arrays.items() if array.size <= 1)
     return as_table(pd.DataFrame(columns), str(path), True, stated, Account(settings))
 

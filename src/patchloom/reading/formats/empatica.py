@@ -19,26 +19,21 @@ def is_export(folder: Path) -> bool:
 
 
 def read_export(folder: Path) -> Traces:
-    """Each file begins with its start in Unix time. The rate follows, or for beats each one's seconds since then."""
+    """Each file begins with its start in Unix time. Then comes the rate, or in IBI.csv the offset of each beat."""
     traces = []
     for sensor, unit in _UNITS.items():
         path = folder / f"{sensor}.csv"
         if not path.is_file() or path.stat().st_size < 2:
             continue
         start = pd.Timestamp(float(pd.read_csv(path, header=None, nrows=1).iloc[0, 0]), unit="s")
-        rows = (
-            pd.read_csv(path, header=None, skiprows=1, names=range({"ACC": 3, "IBI": 2}.get(sensor, 1)))
-            .to_numpy(float)
-            .T
-        )
+        width = {"ACC": 3, "IBI": 2}.get(sensor, 1)
+        rows = pd.read_csv(path, header=None, skiprows=1, names=range(width)).to_numpy(float).T
         if sensor == "IBI":
-            traces.append(
-                Trace([sensor], rows.shape[1], loader_of(rows[1:]), nominal_rate(rows[0]), unit, start, rows[0])
-            )
+            times = rows[0]
+            traces.append(Trace([sensor], len(times), loader_of(rows[1:]), nominal_rate(times), unit, start, times))
         else:
-            names, samples = (
-                ([f"ACC.{axis}" for axis in "xyz"], rows[:, 1:] / 64) if sensor == "ACC" else ([sensor], rows[:, 1:])
-            )
+            names = [f"ACC.{axis}" for axis in "xyz"] if sensor == "ACC" else [sensor]
+            samples = rows[:, 1:] / 64 if sensor == "ACC" else rows[:, 1:]
             traces.append(Trace(names, samples.shape[1], loader_of(samples), float(rows[0, 0]), unit, start))
     origin = min(trace.start for trace in traces if trace.start is not None).timestamp()
     tags = [float(tag) - origin for path in folder.glob("tags*.csv") for tag in path.read_text().split()]

@@ -21,7 +21,7 @@ def read_sound(path: Path) -> Traces:
     import soundfile
 
     about = soundfile.info(path)
-    kind = "float64" if about.subtype in ("DOUBLE", "PCM_32") else "float32"  # which holds 24 bits exactly
+    kind = "float64" if about.subtype in ("DOUBLE", "PCM_32") else "float32"  # float32 holds 24 bits exactly
 
     def load(first: int, last: int) -> np.ndarray:
         return soundfile.read(path, start=first, stop=last, dtype=kind, always_2d=True)[0].T
@@ -32,14 +32,12 @@ def read_sound(path: Path) -> Traces:
 def read_edf(path: Path) -> Traces:
     import edfio
 
-    if path.suffix.lower() == ".bdf":  # 24 bits cannot be mapped
+    is_bdf = path.suffix.lower() == ".bdf"
+    if is_bdf:  # 24-bit samples cannot be memory-mapped
         check_memory(f"reading {path}", 4.0 * path.stat().st_size, "split the file")
-    edf: Any = (
-        edfio.read_bdf(path, header_encoding="latin-1")
-        if path.suffix.lower() == ".bdf"
-        else edfio.read_edf(path, header_encoding="latin-1")
-    )
-    marks = _latin_marks(edf) or [(own.onset, own.onset + (own.duration or 0), own.text) for own in edf.annotations]
+    edf: Any = (edfio.read_bdf if is_bdf else edfio.read_edf)(path, header_encoding="latin-1")
+    marks = _latin_marks(edf)
+    marks = marks or [(mark.onset, mark.onset + (mark.duration or 0), mark.text) for mark in edf.annotations]
     if not edf.is_continuous:
         raise InputError(f"{path} is a discontinuous recording (EDF+D); save each stretch as a continuous file")
     start = None
@@ -47,24 +45,16 @@ def read_edf(path: Path) -> Traces:
         start = pd.Timestamp.combine(edf.startdate, edf.starttime)
 
     def load(index: int, first: int, last: int) -> np.ndarray:
-        # Opened anew, since the pages of a map stay in memory as long as it lives.
+        # The file is opened again for each load, since mapped pages stay in memory while the map lives.
         signal = (edfio.read_edf(path, header_encoding="latin-1") if isinstance(edf, edfio.Edf) else edf).signals[index]
         return signal.get_data_slice(first / signal.sampling_frequency, last / signal.sampling_frequency)
 
-    traces = [
-        Trace(
-            [own.label],
-            own.samples_per_data_record * edf.num_data_records,
-            partial(load, index),
-            own.sampling_frequency,
-            own.physical_dimension,
-            start,
-            aside="it holds BioSemi's trigger codes"
-            if own.label == "Status" and path.suffix.lower() == ".bdf"
-            else None,
-        )
-        for index, own in enumerate(edf.signals)
-    ]
+    traces = []
+    for index, signal in enumerate(edf.signals):
+        length, unit = signal.samples_per_data_record * edf.num_data_records, signal.physical_dimension
+        aside = "it holds BioSemi's trigger codes" if is_bdf and signal.label == "Status" else None
+        trace = Trace([signal.label], length, partial(load, index), signal.sampling_frequency, unit, start, aside=aside)
+        traces.append(trace)
     return Traces(traces, marks)
 
 

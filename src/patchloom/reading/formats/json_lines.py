@@ -31,14 +31,13 @@ def _table(content: bytes, path: Path) -> Table:
     if not is_json:
         check_limit(f"bytes in a line of {path}", max(map(len, lines), default=0), MAX_LINE_BYTES, "write shorter ones")
     if lines and (lines[0].strip() == b"[" or (is_json and not lines[0].rstrip().endswith((b"}", b"]")))):
-        lines = [b" ".join(lines)]  # one value that spans them
+        lines = [b" ".join(lines)]  # one JSON value that spans all the lines
     cells, malformed = parse_json_lines(lines)
     if cells.empty:
         raise InputError(f"{path} holds no JSON objects; write one for each instant, each on its own line")
     first = b"".join(malformed[:1]).decode(errors="replace")
-    return as_table(
-        cells, str(path), True, account=Account().skipping(len(malformed), "they are no JSON objects", first)
-    )
+    account = Account().skipping(len(malformed), "they are no JSON objects", first)
+    return as_table(cells, str(path), True, account=account)
 
 
 def parse_json_lines(lines: list[bytes]) -> tuple[pd.DataFrame, list[bytes]]:
@@ -65,9 +64,8 @@ def _by_arrow(lines: list[bytes]) -> pd.DataFrame:
     table = arrow_json.read_json(pa.BufferReader(b"\n".join(lines)), parse_options=arrow_json.ParseOptions(schema))
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
-    if len(table) != len(lines) or any(
-        pa.types.is_nested(kind) or pa.types.is_temporal(kind) for kind in table.schema.types
-    ):
+    unsupported = any(pa.types.is_nested(kind) or pa.types.is_temporal(kind) for kind in table.schema.types)
+    if len(table) != len(lines) or unsupported:
         raise ValueError("not a row for each line")
     return table.select(list(dict.fromkeys([*_flat(first), *table.column_names]))).to_pandas()
 

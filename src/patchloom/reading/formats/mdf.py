@@ -39,7 +39,8 @@ def read_mdf(path: Path) -> Traces:
 
 
 def _load(file: Any, group: int, index: int, first: int, last: int) -> np.ndarray:
-    (own,) = file.select([(None, group, index)], first, ignore_value2text_conversions=True, record_count=last - first)
-    if own.invalidation_bits is None or own.samples.dtype.kind not in "biuf":
-        return own.samples
-    return np.where(own.invalidation_bits, np.nan, own.samples)
+    channels = [(None, group, index)]
+    (signal,) = file.select(channels, first, ignore_value2text_conversions=True, record_count=last - first)
+    if signal.invalidation_bits is None or signal.samples.dtype.kind not in "biuf":
+        return signal.samples
+    return np.where(signal.invalidation_bits, np.nan, signal.samples)

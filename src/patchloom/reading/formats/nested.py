@@ -78,12 +78,11 @@ def read_hdf5(path: Path) -> Traces:
         elif item.size > 1:
             unit = next((_texts(about[key])[0] for key in ("unit", "units") if np.size(about.get(key, ())) == 1), None)
             lists = (_texts(value) for key, value in about.items() if re.search("col|chan|name|label", key))
-            columns = next((own for own in lists if item.ndim == 2 and len(own) in item.shape), None)
+            columns = next((texts for texts in lists if item.ndim == 2 and len(texts) in item.shape), None)
             for field in item.dtype.names or [None]:
-                own, kind = (name, item.dtype) if field is None else (f"{name}/{field}", item.dtype[field])
-                arrays.append(
-                    _Array(own, item.shape + kind.shape, kind.base, partial(load, name, field), unit, columns)
-                )
+                full, kind = (name, item.dtype) if field is None else (f"{name}/{field}", item.dtype[field])
+                shape = item.shape + kind.shape
+                arrays.append(_Array(full, shape, kind.base, partial(load, name, field), unit, columns))
 
     with h5py.File(path) as file:
         visit("", file)
@@ -100,35 +99,34 @@ def _traces(arrays: list[_Array], settings: dict[str, float]) -> Traces:
     vectors = (array for array in arrays if np.prod(array.shape) == max(array.shape))
     clocks = {max(array.shape) for array in vectors if _CLOCK_NAME.fullmatch(array.name.rpartition("/")[2])}
     rates = {key: value for key, value in settings.items() if _RATE_NAME.search(key.rpartition("/")[2]) or "dt" in key}
-    traces = [own for array in arrays if array.name not in unusable for own in _of_array(array, clocks, rates)]
+    traces = [trace for array in arrays if array.name not in unusable for trace in _of_array(array, clocks, rates)]
     if not (signals := [trace for trace in traces if not trace.aside]) and unusable:
         causes = "; ".join(f"{name} is not read, since {why}" for name, why in list(unusable.items())[:3])
         raise InputError(f"{causes}; save real arrays of (channels, time)")
-    # Beside their signals, structs hold spectra, settings and results. A slow signal states a rate of its own.
+    # Structs also hold spectra, settings and results. A short array is a slow signal only if it has its own rate.
     main = max(signals, key=lambda trace: trace.length, default=None)
-    for index, own in enumerate(traces):
-        short = main and not own.aside and own.length < main.length / 10
-        if main and short and (own.length < 16 or (own.folder and own.rate in (None, main.rate))):
-            traces[index] = replace(own, aside="it is far shorter than the signals")
+    for index, trace in enumerate(traces):
+        short = main and not trace.aside and trace.length < main.length / 10
+        if main and short and (trace.length < 16 or (trace.folder and trace.rate in (None, main.rate))):
+            traces[index] = replace(trace, aside="it is far shorter than the signals")
     fates = [Fate(name, "ignored", why, False) for name, why in unusable.items()]
     fates += [Fate(name, "ignored", "it is a single number") for name in settings]
     return Traces(traces, account=Account(tuple(fates)), declared=False)
 
 
 def _of_array(array: _Array, clocks: set[int], settings: dict[str, float]) -> list[Trace]:
-    """Time runs along the axis that one of the `clocks` is as long as, or that has no names, or else the longer."""
+    """The time axis is the one as long as one of the `clocks`, else the one without names, else the longer one."""
     name, shape, columns = array.name, array.shape, array.columns or []
     axis = max(range(len(shape)), key=lambda at: (shape[at] in clocks, len(columns) != shape[at], shape[at], -at))
     length, count = shape[axis], int(np.prod(shape)) // shape[axis]
     wide = count > 64 and length <= 10 * count and length not in clocks and not columns
     aside = "either of its axes may be the time" if wide else "it holds text" if array.dtype.kind in "SO" else None
-    whole = Trace(
-        [name], length, partial(_slice, array, axis, slice(None)), _rate_for(name, settings), array.unit, aside=aside
-    )
+    rate = _rate_for(name, settings)
+    whole = Trace([name], length, partial(_slice, array, axis, slice(None)), rate, array.unit, aside=aside)
     if count > 1 and len(columns) == count:  # a table, one of whose columns may be the clock
         return [
-            replace(whole, names=[f"{name}/{own}"], load=partial(_slice, array, axis, at))
-            for at, own in enumerate(columns)
+            replace(whole, names=[f"{name}/{column}"], load=partial(_slice, array, axis, at))
+            for at, column in enumerate(columns)
         ]
     return [whole if count == 1 else replace(whole, names=[f"{name}.{index}" for index in range(count)])]
 
@@ -150,15 +148,12 @@ def _slice(array: _Array, axis: int, channels: int | slice, first: int, last: in
 
 
 def _rate_for(name: str, numbers: dict[str, float]) -> float | None:
-    """From a number called fs or the like: the signal's own (ecg_fs), else the nearest in the structs around it."""
-    own, table = name.rpartition("/")[2], name.rpartition("/")[0].rpartition("/")[2]
-    for key in sorted(numbers, key=lambda key: (own not in key, -key.count("/"))):
+    """The rate in a setting such as fs: the signal's own (ecg_fs), else the nearest in the enclosing structs."""
+    leaf, table = name.rpartition("/")[2], name.rpartition("/")[0].rpartition("/")[2]
+    for key in sorted(numbers, key=lambda key: (leaf not in key, -key.count("/"))):
         folder, _, word = key.rpartition("/")
-        word = re.sub(rf"^({re.escape(own)}|{re.escape(table)})_|_{re.escape(own)}$", "", word)
-        if (
-            numbers[key] > 0
-            and name.startswith(f"{folder}/" if folder else "")
-            and (_RATE_NAME.fullmatch(word) or word == "dt")
-        ):
+        word = re.sub(rf"^({re.escape(leaf)}|{re.escape(table)})_|_{re.escape(leaf)}$", "", word)
+        encloses = name.startswith(f"{folder}/" if folder else "")
+        if numbers[key] > 0 and encloses and (_RATE_NAME.fullmatch(word) or word == "dt"):
             return 1 / numbers[key] if word == "dt" else numbers[key]
     return None

@@ -22,12 +22,9 @@ def table_folder(file: Path) -> Path | None:
 
 
 def parts_in(folder: Path) -> list[Path]:
-    """In the order of their numbers."""
-    files = [
-        file
-        for file in folder.rglob("*")
-        if table_folder(file) == folder and file.name[0] not in "._" and file.is_file()
-    ]
+    """The files of a partitioned table, in numerical order."""
+    files = [file for file in folder.rglob("*") if table_folder(file) == folder]
+    files = [file for file in files if file.name[0] not in "._" and file.is_file()]
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(file)))
 
 
@@ -46,7 +43,8 @@ def read_parquet(path: Path, piece_bytes: int | None) -> Iterator[Table]:
     if not path.is_dir():
         with parquet.ParquetFile(path, buffer_size=2**20 if piece_bytes else 0, pre_buffer=not piece_bytes) as file:
             rows = piece_bytes and 1 + piece_bytes // (8 * file.metadata.num_columns)
-            yield from (as_table(own, str(path), True) for own in (file.iter_batches(rows) if rows else [file.read()]))
+            batches = file.iter_batches(rows) if rows else [file.read()]
+            yield from (as_table(batch, str(path), True) for batch in batches)
         return
     import pyarrow as pa
     from pyarrow import dataset
@@ -61,4 +59,4 @@ def read_parquet(path: Path, piece_bytes: int | None) -> Iterator[Table]:
     stated = Stated(aside={name: "it is a key of the folders" for name in keys if not is_device_name(name)})
     rows = piece_bytes and 1 + piece_bytes // (8 * len(schema))
     batches = found.to_batches(batch_size=rows, batch_readahead=1, fragment_readahead=1) if rows else [found.to_table()]
-    yield from (as_table(own, str(path), True, stated) for own in batches if len(own) or not rows)
+    yield from (as_table(batch, str(path), True, stated) for batch in batches if len(batch) or not rows)

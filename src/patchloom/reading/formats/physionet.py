@@ -15,7 +15,7 @@ from patchloom.reading.traces import Traces
 
 
 def segment_headers(header: Path) -> list[Path]:
-    """Those of the segments that a record is made of; none for a record in one piece."""
+    """The header files of a record's segments; empty for a record in one piece."""
     with header.open(encoding="latin-1") as file:
         lines = (line.split() for line in file if line.strip() and not line.startswith("#"))
         several = "/" in next(lines, [""])[0]
@@ -23,8 +23,8 @@ def segment_headers(header: Path) -> list[Path]:
 
 
 def record_files(header: Path) -> Iterator[Path]:
-    for own in header, *segment_headers(header):
-        yield from own.parent.glob(f"{glob.escape(own.stem)}.*")
+    for file in header, *segment_headers(header):
+        yield from file.parent.glob(f"{glob.escape(file.stem)}.*")
 
 
 def read_wfdb(path: Path) -> Traces:
@@ -32,20 +32,18 @@ def read_wfdb(path: Path) -> Traces:
     record = path.absolute().with_suffix("")
     header = wfdb.read_header(record)
     start = wfdb.read_record(record, stop=header.n_frames and 1, layout="expanded")
-    frames, date = (
-        header.n_frames or start.signals.n_frames,
-        header.base_datetime and pd.Timestamp(header.base_datetime),
-    )
+    frames = header.n_frames or start.signals.n_frames
+    date = header.base_datetime and pd.Timestamp(header.base_datetime)
     signals, per_frame = list(start.metadata.signals), list(start.signals.samples_per_frame)
 
     def load(index: int, first: int, last: int) -> np.ndarray:
-        each = per_frame[index]
-        part = wfdb.read_record(record, start=first // each, stop=-(-last // each), channels=[index], layout="expanded")
-        return part.signals.values[0][first % each :][: last - first]
+        size = per_frame[index]
+        part = wfdb.read_record(record, start=first // size, stop=-(-last // size), channels=[index], layout="expanded")
+        return part.signals.values[0][first % size :][: last - first]
 
     traces = [
-        Trace([own.name or str(index)], frames * each, partial(load, index), header.fs * each, own.units, date)
-        for index, (own, each) in enumerate(zip(signals, per_frame, strict=True))
+        Trace([signal.name or str(index)], frames * size, partial(load, index), header.fs * size, signal.units, date)
+        for index, (signal, size) in enumerate(zip(signals, per_frame, strict=True))
     ]
     if not path.with_suffix(".atr").exists():
         return Traces(traces)
@@ -58,6 +56,6 @@ def _marks(notes: Any, rate: float, end: float) -> list[tuple[float, float, str]
     rhythms = [row for row, text in enumerate(notes.aux_note) if text[:1] == "(" and labels[row] in '+"']
     ends, alone = starts.copy(), len(rhythms) == len(labels)
     ends[rhythms] = np.append(starts[rhythms], end)[1:]
-    for row in rhythms:  # beside beats it keeps its bracket, since N is a beat too
+    for row in rhythms:  # among beats a rhythm keeps its bracket, since N also names a beat
         labels[row] = notes.aux_note[row].strip("\0 ")[alone:]
     return list(zip(starts, ends, labels, strict=True))

@@ -19,7 +19,7 @@ _DIRECTIONS = {
 
 
 def read_universal(path: Path) -> Traces:
-    """Its time responses, which are data sets of type 58."""
+    """Read the time responses, which are the data sets of type 58."""
     pyuff = import_extra("pyuff", "uff", str(path))
     check_memory(f"reading {path}", 8.0 * path.stat().st_size, "export fewer channels")
     file, traces, places, account = pyuff.UFF(str(path)), [], [], Account()
@@ -27,22 +27,20 @@ def read_universal(path: Path) -> Traces:
         if kind != 58:
             account = account.with_fates([Fate(f"data set {index + 1}", "ignored", f"it is of type {kind}, not 58")])
             continue
-        own = file.read_sets(index)
-        texts = (own[key].strip() for key in ("id1", "ordinate_axis_units_lab", "abscissa_axis_units_lab"))
+        data = file.read_sets(index)
+        texts = (data[key].strip() for key in ("id1", "ordinate_axis_units_lab", "abscissa_axis_units_lab"))
         name, unit, along = (text if text.upper() != "NONE" else "" for text in texts)
-        place, values = f"{own['rsp_node']}{_DIRECTIONS.get(own['rsp_dir'], '')}", own["data"][: own["num_pts"]]
-        if own["func_type"] > 1 or own["abscissa_spec_data_type"] not in (0, 1, 17) or np.iscomplexobj(values):
+        place, values = f"{data['rsp_node']}{_DIRECTIONS.get(data['rsp_dir'], '')}", data["data"][: data["num_pts"]]
+        if data["func_type"] > 1 or data["abscissa_spec_data_type"] not in (0, 1, 17) or np.iscomplexobj(values):
             account = account.with_fates([Fate(f"{name} {place}".strip(), "ignored", "it is no time response", False)])
             continue
-        trace, seconds = (
-            Trace([name or place], len(values), loader_of(values), unit=unit or None),
-            unit_seconds(along) or 1,
-        )
-        if own["abscissa_spacing"]:
-            rate = float(f"{1 / (own['abscissa_inc'] * seconds):.12g}")
-            trace = replace(trace, rate=rate, delay=own["abscissa_min"] * seconds)
+        trace = Trace([name or place], len(values), loader_of(values), unit=unit or None)
+        seconds = unit_seconds(along) or 1
+        if data["abscissa_spacing"]:
+            rate = float(f"{1 / (data['abscissa_inc'] * seconds):.12g}")
+            trace = replace(trace, rate=rate, delay=data["abscissa_min"] * seconds)
         else:
-            trace, skipped = with_times(trace, own["x"] * seconds, str(path))
+            trace, skipped = with_times(trace, data["x"] * seconds, str(path))
             account += skipped
         traces.append(trace)
         places.append(place)

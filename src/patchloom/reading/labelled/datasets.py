@@ -117,9 +117,9 @@ def has_a_case_per_row(X: Any, y: Any = None) -> bool:
     stem, first = re.fullmatch(r"(.*?)(\d*)", str(X.columns[0]), re.DOTALL).groups()  # type: ignore[union-attr]
     if first not in ("0", "1") or list(map(str, X.columns)) != [f"{stem}{int(first) + at}" for at in range(X.shape[1])]:
         return False
-    if y is None or (stem.rpartition("__")[2], first) == ("x", "0") or len(X) < 2 * X.shape[1]:  # x0 is its own naming
+    if y is None or (stem.rpartition("__")[2], first) == ("x", "0") or len(X) < 2 * X.shape[1]:  # sklearn uses x0
         return True
-    # Along time, labels stay and values are alike.
+    # Along time, labels rarely change and neighbouring values are close.
     labels, values = np.ravel(y), X.iloc[:2000].to_numpy(np.float64)
     if len(np.unique(labels.astype(str))) < len(labels) / 4 and np.mean(labels[1:] != labels[:-1]) > 0.25:
         return True
@@ -137,7 +137,7 @@ def as_dataset(X: Any, y: Any = None, groups: Any = None, **options: Any) -> Dat
         return read_dataset(X, **options)
     reading = ReadOptions(**options)
     X = X.to_numpy() if y is not None and has_a_case_per_row(X, y) else X
-    if is_table(X) and y is not None:  # a row per instant, and so a label
+    if is_table(X) and y is not None:  # a row per instant, so y has a label per instant
         table = as_table(X, "X")
         columns = {"label": one_per_case("y", y, len(table)), "group": one_per_case("groups", groups, len(table))}
         cells = table.cells.assign(**columns) if groups is not None else table.cells.assign(label=columns["label"])
@@ -161,7 +161,7 @@ def _read(source: Any, wanted: _Wanted, options: ReadOptions) -> Dataset:
     if wanted.purpose != "answers":  # a file named twice would count twice
         files = list({file.resolve(): file for file in files}.values())
     folders: dict[Path, str] = {}
-    # A detector's folders may as well be machines or days.
+    # For a detector, folders may be machines or days rather than classes.
     if wanted.purpose == "classes" and wanted.label is None and not any(map(is_archive, files)):
         stand_ins = {file / "part" if file.is_dir() and not holds_traces(file) else file: file for file in files}
         found = class_folders(list(stand_ins), [source] if is_path(source) else source)
@@ -184,7 +184,7 @@ def _of_folders(folders: dict[Path, str], wanted: _Wanted, options: ReadOptions)
                 f"{files[stated.index(True)]} has a label column, but {files[stated.index(False)]} has only its "
                 "folder; give every file that column, or none"
             )
-        if not len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}):  # else both say the same
+        if not len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}):  # else the two agree
             return _merged(parts)
     for part, name in zip(parts, folders.values(), strict=True):
         part.segments["label"] = name
@@ -199,9 +199,10 @@ def _of_file(file: Path, wanted: _Wanted, options: ReadOptions) -> Dataset:
         return data
     as_text = wanted.as_text(options)
     if (pieces := training_pieces(file, options, as_text)) is not None:
-        return _merged(
-            [Dataset([own]) if isinstance(own, Recording) else _of_table(own, wanted, options) for own in pieces]
-        )
+        parts = []
+        for part in pieces:
+            parts.append(Dataset([part]) if isinstance(part, Recording) else _of_table(part, wanted, options))
+        return _merged(parts)
     if holds_traces(file):
         return _of_traces(file, wanted, options)
     table = read_table(file, ["path", "start", "end", "at", *as_text])
@@ -213,7 +214,7 @@ def _of_file(file: Path, wanted: _Wanted, options: ReadOptions) -> Dataset:
 
 
 def _of_traces(file: Path, wanted: _Wanted, options: ReadOptions) -> Dataset:
-    """An instrument's file is labelled by an array of labels. Or by its annotations, and is then a group of its own."""
+    """Take labels from an array of labels, or else from the annotations, which makes the file one group."""
     with naming(file):
         traces = open_traces(file)
         for column in (wanted.label or "label", wanted.group or "group")[wanted.purpose == "answers" :]:
@@ -232,9 +233,9 @@ def _of_table(table: Table, wanted: _Wanted, options: ReadOptions) -> Dataset:
     recordings, groups = [part.recording for part in parts], [part.group if group else None for part in parts]
     if not label:
         return Dataset(recordings, None, groups)
-    # Before the runs are found, since a row in another spelling would be a case of its own.
+    # Spellings are joined first, or a row in another spelling would become a separate case.
     labels = [part.labels if wanted.classes is not None else one_spelling(part.labels) for part in parts]
-    return Dataset(recordings, [label_runs(own) for own in labels], groups)
+    return Dataset(recordings, [label_runs(column) for column in labels], groups)
 
 
 def _merged(parts: list[Dataset]) -> Dataset:

@@ -34,19 +34,20 @@ def read_manifest(
     same_file = rows["path"].map({path: str(full.resolve()) for path, full in paths.items()})
 
     recordings, labels = [], []
-    for _, own in rows.groupby(same_file, sort=False):
-        path = own["path"].iloc[0]
-        rates = _numbers(own, "rate", file)
+    for _, entries in rows.groupby(same_file, sort=False):
+        path = entries["path"].iloc[0]
+        rates = _numbers(entries, "rate", file)
         if len(rates) > 1:
             raise InputError(f"{file} gives {path} several rates: {listed(rates)}")
         try:
             recordings.append(as_recording(paths[path], replace(options, rate=rates[0] if rates else options.rate)))
         except InputError as error:
-            raise InputError(f"{file}, row {own.index[0] + 1}: {error}") from error
-        if label is None and annotated and recordings[-1].annotations is not None and not {"start", "at"} & set(own):
-            marks = annotated_segments(recordings[-1]).assign(group=own["group"].iloc[0] if group else Path(path).stem)
-            own = marks.set_axis(own.index[:1].repeat(len(marks)))
-        labels.append(own)
+            raise InputError(f"{file}, row {entries.index[0] + 1}: {error}") from error
+        recording, has_spans = recordings[-1], bool({"start", "at"} & set(entries))
+        if label is None and annotated and recording.annotations is not None and not has_spans:
+            marks = annotated_segments(recording).assign(group=entries["group"].iloc[0] if group else Path(path).stem)
+            entries = marks.set_axis(entries.index[:1].repeat(len(marks)))
+        labels.append(entries)
     data = Dataset(recordings, labels)
     # Cases keep the manifest's order, so that predictions line up with its rows.
     order = pd.concat(labels).index.argsort(kind="stable")

@@ -27,7 +27,8 @@ def without_masks(files: list[Path]) -> list[Path]:
             kinds.setdefault(f"in {file.parent}", []).append(file)
         elif beside[file.with_suffix("")] > 1:
             kinds.setdefault(f"beside {file.suffix}", []).append(file)
-    masks = {file for own in kinds.values() if all(map(_is_flat, own[:: 1 + len(own) // 5])) for file in own}
+    flat = [group for group in kinds.values() if all(map(_is_flat, group[:: 1 + len(group) // 5]))]
+    masks = {file for group in flat for file in group}
     if len(masks) in (0, len(files)):
         return files
     note(f"{len(masks):,} masks are left out, such as {listed([min(masks)])}")

@@ -61,9 +61,8 @@ def as_photos(
         raise InputError("images in memory need their labels: pass y")
     if not items:
         raise InputError("there are no images")
-    table = pd.DataFrame(
-        {"label": one_per_case("y", y, len(items)), "group": one_per_case("groups", groups, len(items))}
-    )
+    labels, groups = one_per_case("y", y, len(items)), one_per_case("groups", groups, len(items))
+    table = pd.DataFrame({"label": labels, "group": groups})
     for name, column in table.items():
         if column.isna().any() and (name == "label" or column.notna().any()):
             lacking = [items[row] if is_path(items[row]) else f"image {row}" for row in np.flatnonzero(column.isna())]
@@ -110,7 +109,7 @@ def _read(source: Sequence[PathLike], label: str | None, group: str | None) -> t
 
 
 def _digest(image: Any) -> str:
-    """Tells copies of a photo. Of a large file, two stretches are enough."""
+    """A hash that identifies copies of a photo. Only two blocks of a large file are read."""
     if not is_path(image):
         content = image.tobytes() if hasattr(image, "tobytes") else np.asarray(image).tobytes()
         return hashlib.sha256(content).hexdigest()[:12]

@@ -40,7 +40,7 @@ class Times:
 
     columns: TimeColumns
     dates: DateFormat | None = None  # None for plain numbers, times of day and dates in parts
-    unit: float = 1.0  # seconds in one of a plain number, or of the finer column
+    unit: float = 1.0  # seconds per unit of a plain number, or of the finer column
     daily: bool = False  # times of day, with no date
     meaning: str = "dates"
 
@@ -105,7 +105,7 @@ class Times:
         return instants + pd.to_timedelta(np.round(np.multiply(later, 1e6)), "us").as_unit("us")
 
     def all_instants(self, table: Table) -> Instants:
-        """Of a file, in which a row with no time is refused."""
+        """The instants of a file's rows. Unlike in a live stream, a row with no time is an error."""
         try:
             instants = self.instants(table.cells)
         except (ValueError, OverflowError) as error:
@@ -128,7 +128,7 @@ class Times:
         return _floats(cells[self.columns.finer]) * self.unit if self.columns.finer else None
 
     def clock(self, instants: Instants) -> Clock:
-        """One on which the first instant is second 0, if it is a date."""
+        """A clock for these instants. If they are dates, the first is second 0."""
         dated = not isinstance(instants, np.ndarray)
         return Clock(self.name, instants[0]) if dated else Clock(self.name, unit=self.unit)
 
@@ -140,29 +140,27 @@ class Timing(NamedTuple):
 
 
 def read_clock(table: Table, times: Times, instants: Instants, values: np.ndarray, options: ReadOptions) -> Timing:
-    """The clock of one device's rows, and those rows, (channels, time) `values`, in the order they were taken."""
+    """Find the clock of one device's rows, and put their (channels, time) `values` in the order they were taken."""
     clock, rate = times.clock(instants), known_rate(table, options)
     seconds = instants if clock.origin is None else seconds_since(clock.origin, instants)
     if (finer := times.finer(table.cells)) is not None:
         seconds, lead = refined(seconds, finer, None)
-        clock, seconds = (
-            replace(clock, origin=clock.origin and clock.origin + pd.Timedelta(seconds=lead).round("us")),
-            seconds - lead,
-        )
+        clock = replace(clock, origin=clock.origin and clock.origin + pd.Timedelta(seconds=lead).round("us"))
+        seconds = seconds - lead
     order = put_in_order(seconds, values, Ticking(clock, times.daily, rate), table.source)
     if clock.origin is not None and not order.retimed and finer is None:
         clock, seconds = from_timestamps(instants[order.rows], times.name)
         order = order._replace(seconds=seconds)
     elif order.setbacks:
         clock = replace(clock, setbacks=order.setbacks)
-    own = 1 / clock.calendar_step if clock.calendar else order.rate or nominal_rate(order.seconds)
-    if own and options.rate and not same_rate(own, options.rate):
-        note(f"{table.source}: {times.name} gives {describe_rate(own)}, which is used instead of the given rate")
-    return Timing(clock, order, own or rate)
+    measured = 1 / clock.calendar_step if clock.calendar else order.rate or nominal_rate(order.seconds)
+    if measured and options.rate and not same_rate(measured, options.rate):
+        note(f"{table.source}: {times.name} gives {describe_rate(measured)}, which is used instead of the given rate")
+    return Timing(clock, order, measured or rate)
 
 
 def counted(table: Table, values: np.ndarray, options: ReadOptions) -> Timing:
-    """For rows with no time column."""
+    """The timing of rows that have no time column."""
     rate, start = known_rate(table, options), table.stated.start
     seconds = table.cells.index.to_numpy() / rate if start is not None and rate else None
     return Timing(Clock(origin=start if rate else None), Ordered(slice(None), seconds, values, Account()), rate)
@@ -177,15 +175,15 @@ def known_rate(table: Table, options: ReadOptions) -> float | None:
 
 
 def refined(coarse: np.ndarray, finer: np.ndarray, lead: float | None) -> tuple[np.ndarray, float]:
-    """Seconds by a running clock that is tied to coarse dates, and tied anew wherever the two part.
+    """Seconds from the `finer` running clock, anchored to `coarse` dates, and anchored again where they diverge.
 
-    Also how far the dates are ahead of the running clock: at the start, or at the end where `lead` gives the start.
+    Also returns how far the dates are ahead of the running clock: at the start, or at the end if `lead` is given.
     """
     apart, changes = coarse - finer, np.diff(coarse)
     tick = max(1.0, float(np.median(changes[changes > 0]))) if (changes > 0).any() else 1.0
     stretch = np.cumsum(np.abs(np.diff(apart, prepend=apart[0] if lead is None else lead)) > 2.5 * tick)
-    # A date is its instant rounded down, so the two are least apart just after it ticks.
-    leads = pd.Series(apart).groupby(stretch).transform(lambda own: own.iloc[:100_000].max()).to_numpy()
+    # A date is its instant rounded down, so the largest difference is the true offset.
+    leads = pd.Series(apart).groupby(stretch).transform(lambda offsets: offsets.iloc[:100_000].max()).to_numpy()
     leads = leads if lead is None else np.where(stretch == 0, lead, leads)
     return finer + leads, float(leads[0] if lead is None else leads[-1])
 
@@ -207,25 +205,24 @@ def _numbered_dates(
     table: Table, name: str, numbers: np.ndarray, unit: float | None, options: ReadOptions
 ) -> DateFormat | None:
     epoch = epoch_unit(float(np.median(numbers[:3])))
-    if unit:  # it holds, however large the numbers
+    if unit:  # a stated unit holds, however large the numbers are
         return DateFormat(epoch) if epoch and EPOCH_UNITS[epoch] == unit else None
     if dates := digits_format(numbers, bool(DATE_WORD.search(name))):
         return dates
     if epoch or not 25_000 <= numbers[0] <= 770_000:
         return DateFormat(epoch) if epoch else None
-    rate, steps = table.stated.rate or options.rate, np.diff(pd.unique(numbers[:10_000]))
-    step = abs(np.median(steps)) if len(steps) else 1.0
+    rate, intervals = table.stated.rate or options.rate, np.diff(pd.unique(numbers[:10_000]))
+    interval = abs(np.median(intervals)) if len(intervals) else 1.0
     if numbers.min() > 693_000 and numbers.max() < 770_000:  # MATLAB's days, from 1900 to 2100
-        in_seconds = rate and same_rate(step, 1 / rate)
-        return (
-            DateFormat("datenum") if "date" in name.casefold() or (table.stated.datenums and not in_seconds) else None
-        )
+        in_seconds = rate and same_rate(interval, 1 / rate)
+        is_date = "date" in name.casefold() or (table.stated.datenums and not in_seconds)
+        return DateFormat("datenum") if is_date else None
     if numbers.min() < 25_000 or numbers.max() > 60_000 or table.unit(name):
         return None
     # A spreadsheet's days lie in the same range as seconds since midnight, so only the name can settle it.
     if "date" in name.casefold():
         return DateFormat("spreadsheet")
-    if not rate and np.isclose(step * 86_400, _LOGGING_INTERVALS, rtol=0.002).any():
+    if not rate and np.isclose(interval * 86_400, _LOGGING_INTERVALS, rtol=0.002).any():
         raise InputError(
             f"{table.source}: {numbers[0]} in {name} may be a spreadsheet date or seconds; name the column 'date' or "
             "'time (s)'"
@@ -237,16 +234,16 @@ def _unit_by_rate(numbers: np.ndarray, stated: float | None, options: ReadOption
     """The unit of a plain number that makes it tick at a known rate."""
     if not (rate := options.rate or stated or options.assumed_rate):
         return None
-    steps = np.diff(numbers[:100_000])
-    rising = np.mean(steps < 0) < 0.1 if len(steps) else True
-    ticks = np.append(0, steps[steps > 0].cumsum()) if rising else np.unique(numbers[:100_000])
+    intervals = np.diff(numbers[:100_000])
+    rising = np.mean(intervals < 0) < 0.1 if len(intervals) else True
+    ticks = np.append(0, intervals[intervals > 0].cumsum()) if rising else np.unique(numbers[:100_000])
     if not (per_unit := nominal_rate(ticks)):
         return None
-    rows = (len(steps) + 1) / len(ticks)  # for each tick
+    rows = (len(intervals) + 1) / len(ticks)  # rows per tick
     nearest = min(EPOCH_UNITS.values(), key=lambda unit: abs(np.log(per_unit * rows**0.5 / unit / rate)))
     if same_rate(per_unit / nearest, rate) or rows > 1.1:
         return nearest
-    # Steps of exactly one are sample numbers. Any other rate than a model's own is real, and gets resampled.
+    # Intervals of exactly 1 are sample numbers. Otherwise a rate that differs from the model's is real.
     counts = options.rate or (stated and not (ticks % 1).any()) or (per_unit == 1 and rate > 1)
     return per_unit / rate if counts else nearest
 
@@ -256,8 +253,8 @@ def _finer_unit(table: Table, name: str, coarse: Instants) -> float:
     if unit := stated_unit(table, name):
         return unit
     ticks = np.flatnonzero(np.diff(seconds) > 0)
-    steps = np.diff(_floats(table.cells[name].iloc[:100_000])[ticks])
-    if not (steps > 0).any():
+    intervals = np.diff(_floats(table.cells[name].iloc[:100_000])[ticks])
+    if not (intervals > 0).any():
         return 1.0
-    slope = np.median(np.diff(seconds[ticks])[steps > 0] / steps[steps > 0])
+    slope = np.median(np.diff(seconds[ticks])[intervals > 0] / intervals[intervals > 0])
     return min(EPOCH_UNITS.values(), key=lambda unit: abs(np.log(slope / unit)))

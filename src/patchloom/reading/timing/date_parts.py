@@ -28,7 +28,7 @@ def part_named(name: str) -> str | None:
 
 
 def find_parts(cells: pd.DataFrame, names: list[str]) -> dict[str, str]:
-    """The column of each part, for as long as none is lacking."""
+    """The column for each part of a date, from the year down to the first part that is missing."""
     named = {part: name for name in reversed(names) if (part := part_named(name))}
 
     def fits(part: str) -> bool:
@@ -41,13 +41,13 @@ def find_parts(cells: pd.DataFrame, names: list[str]) -> dict[str, str]:
         return {}
     chains: list[list[str]] = [["month", "day"], ["day of year"], ["month"], ["quarter"], []]
     found = {part: named[part] for part in ("year", *next(chain for chain in chains if all(map(fits, chain))))}
-    if not {"day", "day of year"} & set(found):  # a year or a month could as well say when a machine was built
+    if not {"day", "day of year"} & set(found):  # a year or a month alone may be when a machine was built
         distinct = len(cells[list(found.values())].drop_duplicates())
         return found if cells[named["year"]].min() >= 1000 and distinct > max(2, len(cells) / 200) else {}
     for part in WITHIN_A_DAY:
         if not fits(part):
             break
-        # "min" may be the least reading, "mm" the rain and "hr" a heart rate. Then the rows do not need it.
+        # "min" may be a minimum, "mm" rain and "hr" a heart rate. It is a time only if the rows repeat without it.
         doubtful = named[part].casefold() in ("min", "mm", "hr") and cells[named[part]].nunique() > 1
         if doubtful and cells.duplicated(list(found.values())).mean() < 0.1:
             break
@@ -60,9 +60,9 @@ def dates_from(cells: pd.DataFrame, parts: dict[str, str]) -> pd.DatetimeIndex:
     year = numbers["year"] + np.select([numbers["year"] < 69, numbers["year"] < 100], [2000, 1900], 0)
     month = 3 * numbers["quarter"] - 2 if "quarter" in parts else numbers.get("month", 1)
     dates = pd.to_datetime(pd.DataFrame({"year": year, "month": month, "day": numbers.get("day", 1)}), errors="coerce")
-    return pd.DatetimeIndex(
-        dates + pd.to_timedelta(numbers["day of year"] - 1, "D") if "day of year" in parts else dates
-    )
+    if "day of year" in parts:
+        dates = dates + pd.to_timedelta(numbers["day of year"] - 1, "D")
+    return pd.DatetimeIndex(dates)
 
 
 def _numbers(column: pd.Series, part: str) -> pd.Series:

@@ -66,7 +66,7 @@ class DateFormat(NamedTuple):
 
 
 def _plain(cell: str) -> str:
-    """In a spelling that pandas reads. A span of time stands for its start."""
+    """Rewrite a date so that pandas can read it. A span of time is replaced by its start."""
     if len(ends := _UNTIL.split(cell)) == 2 and (":" in ends[0]) == (":" in ends[1]):
         cell = ends[0]
     cell = _MONTH_NAME.sub(r"\1", cell)
@@ -88,7 +88,7 @@ def is_time_of_day(text: str) -> bool:
 
 
 def holds_dates(column: pd.Series) -> bool:
-    """Or times of day, or durations."""
+    """Whether a column holds dates, times of day or durations."""
     if column.dtype.kind in "Mm" or isinstance(column.dtype, pd.PeriodDtype):
         return True
     if column.dtype.kind != "O" or not (cells := [str(cell).strip() for cell in column.iloc[:50].dropna().tolist()]):
@@ -108,7 +108,7 @@ def _formats(text: str) -> list[str]:
         return ["ISO8601"]
     # pandas guesses no two-digit year, so the guess is made on a four-digit one.
     full = re.sub(r"^(\d\d?([-/.])(?:\d\d?|[A-Za-z]{3})\2)(\d\d)\b", r"\g<1>20\3", text.replace(" 24:00", " 23:00"))
-    full = re.sub(r"(?i)\b\d\d?(:\d\d[\d:.]* ?)[AP]M", r"11\1AM", full)  # nor is it reliable after noon
+    full = re.sub(r"(?i)\b\d\d?(:\d\d[\d:.]* ?)[AP]M", r"11\1AM", full)  # pandas also guesses badly from PM times
     with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(full, dayfirst=first) for first in (False, True)]
     short_year = bool(re.match(r"\d\d?([-/.])\w{1,3}\1\d\d\b", text))
@@ -117,7 +117,7 @@ def _formats(text: str) -> list[str]:
 
 
 def digits_format(numbers: np.ndarray, named_date: bool) -> DateFormat | None:
-    """For whole numbers that spell dates, such as 20240131. A short form needs its name, or many rows, as evidence."""
+    """The format of integers that spell dates, such as 20240131. Without `named_date`, many must agree."""
     if not len(numbers) or not 1e5 < numbers[0] < 1e14:
         return None
     text = str(int(numbers[0]))
@@ -154,12 +154,12 @@ def text_format(column: pd.Series, dayfirst: bool | None, source: str, live: boo
 def _likeliest(column: pd.Series, formats: list[DateFormat], usual: int, source: str, live: bool) -> DateFormat:
     readings = [parse_dates(column.iloc[:: 1 + len(column) // 20_000], dates).dropna() for dates in formats]
     fitting = [index for index, reading in enumerate(readings) if len(reading) == max(map(len, readings))]
-    # A wrong reading tears the rows apart at midnight. That tells nothing where each row is a day or a month on.
+    # The wrong order makes the time jump at midnight. That is no evidence if rows are days or months apart.
     paths = sorted((np.abs(np.diff(readings[index].as_unit("ms").asi8)).sum(), index) for index in fitting)
     if paths[1:] and 5 * paths[0][0] < paths[1][0] and paths[0][0] / len(column) < 12 * 3_600_000:
         return formats[paths[0][1]]
     fitting = [index for index in fitting if index < usual] or fitting
-    # A stream goes on to dates where the order matters.
+    # A live stream will reach dates where the order matters, even if these do not show it.
     if len(fitting) > 1 and (live or not readings[0].equals(readings[1])):
         raise InputError(
             f"{source}: {column.iloc[-1]!r} in {column.name} may have the day or the month first; give dayfirst "
@@ -169,14 +169,13 @@ def _likeliest(column: pd.Series, formats: list[DateFormat], usual: int, source:
 
 
 def _zone_of(column: pd.Series, dates: DateFormat) -> tzinfo:
-    """A zone that has the offsets of the cells, so that coming dates follow its summer time; else the last offset."""
-    some = column.iloc[np.linspace(0, len(column) - 1, min(len(column), 400)).astype(np.int64)]
-    ends = [
-        _OFFSET.search(_plain(cell) if dates.respelled else cell) for cell in map(str.strip, map(str, some.tolist()))
-    ]
+    """A zone that matches the cells' offsets, so that later dates follow its summer time; else the last offset."""
+    sample = column.iloc[np.linspace(0, len(column) - 1, min(len(column), 400)).astype(np.int64)]
+    cells = [str(cell).strip() for cell in sample.tolist()]
+    ends = [_OFFSET.search(_plain(cell) if dates.respelled else cell) for cell in cells]
     minutes = np.array([int(f"{end[2] or '+'}1") * (60 * int(end[3] or 0) + int(end[4] or 0)) for end in ends if end])
     if np.ptp(minutes):
-        stamps = parse_dates(some[list(map(bool, ends))], dates)
+        stamps = parse_dates(sample[list(map(bool, ends))], dates)
         for name in _SUMMER_ZONES:
             offsets = (stamps.tz_convert(name).tz_localize(None) - stamps.tz_localize(None)) / pd.Timedelta(minutes=1)
             if (offsets == minutes).all():
@@ -199,11 +198,10 @@ def parse_dates(column: pd.Series, dates: DateFormat) -> pd.DatetimeIndex:
         return pd.DatetimeIndex(column)
     if dates.form in _DAY_ZERO:
         seconds = (pd.to_numeric(column, errors="coerce") - _DAY_ZERO[dates.form]) * 86_400
-        # Days are saved with few digits, so only steps of under a second show that fractions of one are meant.
+        # Day numbers have few digits, so fractions of a second are kept only if rows are under a second apart.
         digits = 4 if 0 < seconds.iloc[:1000].diff().abs().median() < 0.9 else 0
-        return pd.DatetimeIndex(
-            pd.to_datetime((seconds.round(digits) * 1e6).round(), unit="us", errors="coerce")
-        ).as_unit("us")
+        microseconds = (seconds.round(digits) * 1e6).round()
+        return pd.DatetimeIndex(pd.to_datetime(microseconds, unit="us", errors="coerce")).as_unit("us")
     if dates.form in EPOCH_UNITS:
         ticks = pd.to_numeric(column, errors="coerce")
         stamps = pd.DatetimeIndex(pd.to_datetime(ticks, unit=dates.form, errors="coerce"))
@@ -227,9 +225,8 @@ def _parsed(text: pd.Series, dates: DateFormat) -> pd.DatetimeIndex:
     form = "ISO8601" if dates.form == "native" else dates.form
     if form == "ISO8601" and len(text) > 10_000:
         with suppress(pa.ArrowInvalid):  # Arrow is ten times as fast, but stops at any odd cell
-            return pd.DatetimeIndex(
-                pa.array(text).cast(pa.timestamp("us", "UTC" if dates.offsets else None)).to_pandas()
-            )
+            kind = pa.timestamp("us", "UTC" if dates.offsets else None)
+            return pd.DatetimeIndex(pa.array(text).cast(kind).to_pandas())
     return pd.DatetimeIndex(pd.to_datetime(text, format=form, errors="coerce", utc=dates.offsets))
 
 

@@ -26,16 +26,16 @@ _TIME_WORD = re.compile(
     r"|^((?-i:t|tt|ms)|ts|ds|t[ _]([numµ]?s|sec|min))( #\d+)?$|^x[ _-]?(axis|value)",
     re.IGNORECASE,
 )
-_INITIAL = re.compile(r"t|t_.*|.*_t|(?-i:t[A-Z].*)", re.IGNORECASE)  # as often a temperature
+_INITIAL = re.compile(r"t|t_.*|.*_t|(?-i:t[A-Z].*)", re.IGNORECASE)  # such a name is as often a temperature
 _FRACTION = re.compile(r"frac(tion)?|sub_?sec(onds?)?", re.IGNORECASE)
 
 
 class TimeColumns(NamedTuple):
     parts: dict[str, str]  # {"time": its column}, or the columns of "year", "month" and so on
-    # Columns that count on from it, each with its unit in seconds, or as "text", "hhmm" or "hhmmss".
+    # Columns that are added to it, each with its unit in seconds, or as "text", "hhmm" or "hhmmss".
     added: dict[str, float | str]
     finer: str | None = None  # a running clock beside dates that are coarser than the rows
-    copies: tuple[str, ...] = ()  # they tell the time too, and are not needed
+    copies: tuple[str, ...] = ()  # further time columns, which are not needed
 
     @property
     def used(self) -> list[str]:
@@ -60,7 +60,7 @@ def epoch_unit(number: float) -> str | None:
 
 
 def find_time_columns(head: Table, names: list[str], options: ReadOptions) -> TimeColumns | None:
-    """Among `names`, by the first rows of one device."""
+    """Find the time columns among `names`, from the first rows of one device."""
     cells = head.cells
     numeric = {name for name in names if head.kinds[name] in "biuf"}
     dated = [name for name in names if name not in numeric and holds_dates(cells[name])]
@@ -101,17 +101,11 @@ def _date_and_time(cells: pd.DataFrame, found: list[str], hours: list[str], chos
     days = [name for name in found if name not in hours and _holds_whole_days(cells[name])]
     if not days and hours[1:] and ":" not in str(cells[hours[0]].iloc[0]):  # 21.04.08 also looks like a time of day
         days, hours = hours[:1], hours[1:]
-    first = (
-        found[0]
-        if chosen
-        else next(
-            (name for name in found if name not in days + hours and cells[name].dtype.kind not in "iuf"), found[0]
-        )
-    )
+    others = (name for name in found if name not in days + hours and cells[name].dtype.kind not in "iuf")
+    first = found[0] if chosen else next(others, found[0])
     if days and first in days + hours:
-        return TimeColumns(
-            {"time": first if first in days else days[0]}, {first if first in hours else hours[0]: "text"}
-        )
+        day, hour = first if first in days else days[0], first if first in hours else hours[0]
+        return TimeColumns({"time": day}, {hour: "text"})
     return TimeColumns({"time": first}, {})
 
 
@@ -121,7 +115,7 @@ def _numbers(column: pd.Series) -> np.ndarray:
 
 
 def _repeats(cells: pd.DataFrame, names: list[str]) -> float:
-    """The share of rows that these columns do not tell from an earlier one."""
+    """The share of rows that repeat an earlier row in these columns."""
     if len(names) > 1:
         return float(cells.duplicated(names).mean())
     return 1 - len(cells[names[0]].unique()) / len(cells)
@@ -147,38 +141,35 @@ def _seems_a_clock(head: Table, name: str, options: ReadOptions) -> bool:
         return _rises(numbers, with_repeats=True) or _rises(-numbers, with_repeats=True)
     if not nameless or len(numbers) < 5 or not _rises(numbers):
         return False
-    # With no name to go by, it must be Unix time, or rise in fractions as evenly as only a clock does.
+    # A column with no name must be Unix time, or rise by fractions as evenly as only a clock does.
     return bool(epoch_unit(numbers[0])) or (head.stated.text and bool((numbers % 1).any()) and _is_even(numbers, 0.05))
 
 
 def _ticks_like_a_clock(numbers: np.ndarray, rate: float | None) -> bool:
-    """A temperature may rise too. A clock does so at the stated rate, or else from near zero, or in round steps."""
+    """Tell a clock from a rising temperature: it ticks at the stated rate, from near zero, or in round intervals."""
     if not _rises(numbers):
         return False
-    step = np.median(np.diff(numbers))
+    intervals = np.diff(numbers)
+    usual = np.median(intervals)
     if rate:
-        return step == 1 or any(same_rate(step * unit, 1 / rate, 0.05) for unit in EPOCH_UNITS.values())
-    steps = np.diff(numbers)
-    from_zero = abs(numbers[0]) < 0.15 * numbers[-1] and np.mean(steps > 0) > 0.99
-    # The times of beats or other events never fall back, although their steps vary far more than a warming's do.
-    of_events = len(steps) > 100 and steps.min() > 0 and np.median(np.abs(np.diff(steps))) > 0.01 * step
-    return bool(
-        from_zero
-        or of_events
-        or epoch_unit(numbers[0])
-        or (_is_even(numbers, 0.01) and np.isclose(step, float(f"{step:.2g}")))
-    )
+        return usual == 1 or any(same_rate(usual * unit, 1 / rate, 0.05) for unit in EPOCH_UNITS.values())
+    from_zero = abs(numbers[0]) < 0.15 * numbers[-1] and np.mean(intervals > 0) > 0.99
+    # Times of beats or other events always rise, but by far less even amounts than a temperature does.
+    of_events = len(intervals) > 100 and intervals.min() > 0 and np.median(np.abs(np.diff(intervals))) > 0.01 * usual
+    if from_zero or of_events or epoch_unit(numbers[0]):
+        return True
+    return bool(_is_even(numbers, 0.01) and np.isclose(usual, float(f"{usual:.2g}")))
 
 
 def _rises(numbers: np.ndarray, with_repeats: bool = False) -> bool:
-    steps = np.diff(numbers)
-    steps = steps[steps != 0] if with_repeats and np.count_nonzero(steps) > 2 else steps
-    return bool((steps > 0).sum() >= max(1, 0.9 * len(steps)))
+    intervals = np.diff(numbers)
+    intervals = intervals[intervals != 0] if with_repeats and np.count_nonzero(intervals) > 2 else intervals
+    return bool((intervals > 0).sum() >= max(1, 0.9 * len(intervals)))
 
 
 def _is_even(numbers: np.ndarray, tolerance: float) -> bool:
-    steps = np.diff(numbers)
-    return bool(np.mean(np.abs(steps / np.median(steps) - 1) < tolerance) > 0.95)
+    intervals = np.diff(numbers)
+    return bool(np.mean(np.abs(intervals / np.median(intervals) - 1) < tolerance) > 0.95)
 
 
 def _is_second_clock(name: str) -> bool:
@@ -203,7 +194,7 @@ def _holds_whole_days(column: pd.Series) -> bool:
 
 
 def _with_finer(head: Table, columns: TimeColumns, numeric: list[str], found: list[str]) -> TimeColumns:
-    """Where times repeat, with the columns that tell those rows apart."""
+    """Where times repeat, add the columns that tell those rows apart."""
     cells = head.cells
     for name in numeric:
         if name not in columns.used and (unit := _counts_within(head, name, columns, name in found)):
@@ -227,8 +218,8 @@ def _counts_within(head: Table, name: str, columns: TimeColumns, timely: bool) -
     numbers, same = _numbers(head.cells[name]), head.cells.duplicated(columns.used).to_numpy()[1:]
     if len(numbers) < len(head) or numbers.min() < 0:
         return None
-    steps = np.diff(numbers)
-    if not steps[same].any() or np.mean(steps[same] >= 0) < 0.9 or (not same.all() and np.mean(steps[~same] < 0) < 0.5):
+    rises = np.diff(numbers)
+    if not rises[same].any() or np.mean(rises[same] >= 0) < 0.9 or (not same.all() and np.mean(rises[~same] < 0) < 0.5):
         return None
     if unit:
         return unit if numbers.max() * unit <= (86_400 if unit >= 1 else 1) else None

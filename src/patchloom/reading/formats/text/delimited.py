@@ -49,33 +49,25 @@ class Dialect:
         """Parsed columns under their names, with what the settings said."""
         header, units = self.header, self.header.units or [""] * len(self.header.kinds)
         if self.marks.thousands:
-            for at, (kind, own) in enumerate(zip(header.kinds, cells.dtypes, strict=False)):
-                if kind == "number" and own.kind == "O":
+            for at, (kind, dtype) in enumerate(zip(header.kinds, cells.dtypes, strict=False)):
+                if kind == "number" and dtype.kind == "O":
                     cells.isetitem(at, self.marks.ungrouped(cells.iloc[:, at]))
         if header.names is not None:
             names: list[Any] = distinct_names(header.names)
         else:  # positions count the columns that hold data
-            kept = [
-                at
-                for at, kind in enumerate(header.kinds)
-                if at not in header.unused and (kind or cells.iloc[:, at].notna().any())
-            ]
-            fates = (
-                Fate(f"column {at + 1}", "ignored", "it holds settings" if at in header.unused else "it is empty")
+            unused = header.unused
+            kept = [at for at, kind in enumerate(header.kinds) if kind or cells.iloc[:, at].notna().any()]
+            kept = [at for at in kept if at not in unused]
+            account = account.with_fates(
+                Fate(f"column {at + 1}", "ignored", "it holds settings" if at in unused else "it is empty")
                 for at in range(len(units))
                 if at not in kept
             )
-            cells, names, units, account = (
-                cells.iloc[:, kept],
-                list(range(len(kept))),
-                [units[at] for at in kept],
-                account.with_fates(fates),
-            )
+            cells, names, units = cells.iloc[:, kept], list(range(len(kept))), [units[at] for at in kept]
         cells.columns = names
-        stated = {str(name): unit for name, unit in zip(names, units, strict=True) if unit}
-        return as_table(
-            cells, str(source), True, Stated(stated, header.rate, header.start, header.only_name, text=True), account
-        )
+        named_units = {str(name): unit for name, unit in zip(names, units, strict=True) if unit}
+        stated = Stated(named_units, header.rate, header.start, header.only_name, text=True)
+        return as_table(cells, str(source), True, stated, account)
 
     def account(self) -> Account:
         lines = [line.strip() for line in self.above if line.strip()]
@@ -95,7 +87,8 @@ def _encoding(content: bytes, source: object) -> str:
     if content.isascii() and b"\0" not in content[:4096]:
         return "utf_8"
     fits = charset_normalizer.from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
-    best = min(fits, key=lambda fit: "utf_8" not in fit.could_be_from_charset, default=None)  # never valid by chance
+    # Valid UTF-8 wins, since other text is never valid UTF-8 by chance.
+    best = min(fits, key=lambda fit: "utf_8" not in fit.could_be_from_charset, default=None)
     if best is None or "\0" in str(best)[:4096]:
         cause = "holds zero bytes, and so is" if b"\0" in content[:4096] else "is"
         raise InputError(f"{source} {cause} not text in UTF-8, UTF-16 or Windows-1252; export it as CSV")
@@ -109,9 +102,8 @@ def read_delimited(path: Path, text_columns: Collection[str] = (), piece_bytes: 
         return
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
-        encoding = _encoding(
-            head if head[:2] in (b"\xff\xfe", b"\xfe\xff") else head[: head.rfind(b"\n") + 1] or head, path
-        )
+        is_utf16 = head[:2] in (b"\xff\xfe", b"\xfe\xff")
+        encoding = _encoding(head if is_utf16 else head[: head.rfind(b"\n") + 1] or head, path)
     with path.open(encoding=encoding, errors="replace", newline="") as file:
         lines = _head(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), path)
         dialect = sniff([lines[0].removeprefix("\ufeff"), *lines[1:]], path, text_columns)
@@ -139,7 +131,7 @@ def parse_text(text: str, source: object, text_columns: Collection[str] = ()) ->
 
 
 def _head(lines: Iterator[str], source: object) -> list[str]:
-    """Of very long lines, a few are enough."""
+    """The first lines of a file; fewer of them if they are very long."""
     head, size = [], 0
     for line in islice(lines, HEAD_LINES):
         check_limit(f"bytes in a line of {source}", len(line), MAX_LINE_BYTES, "write a row per instant")
@@ -150,7 +142,7 @@ def _head(lines: Iterator[str], source: object) -> list[str]:
 
 
 def sniff(lines: list[str], source: object, stated: Collection[str] = ()) -> Dialect:
-    """From the first lines, with their endings. `stated` are names that the header may have."""
+    """Find the dialect from the first lines, with their endings. `stated` are names that the header may have."""
     filled = [line.strip("\r\n") for line in lines if line.strip() and not line.startswith("#")]
     if not filled:
         raise InputError(f"{source} is empty")
@@ -171,11 +163,8 @@ def sniff(lines: list[str], source: object, stated: Collection[str] = ()) -> Dia
     if header.names is None and above:
         ends_empty = not header.kinds[-1]
         names, units = listed_columns(above, width - ends_empty)
-        header = (
-            replace(header, names=names and names + [""] * ends_empty, units=units and units + [""] * ends_empty)
-            if names
-            else header
-        )
+        if names:
+            header = replace(header, names=names + [""] * ends_empty, units=units and units + [""] * ends_empty)
     return Dialect(
         delimiter,
         find_marks(list(rows[header.first_row :]), header.kinds, delimiter, source),
@@ -194,7 +183,7 @@ def holds_numbers(line: str) -> bool:
 
 
 def _unpadded(text: str) -> str:
-    """Columns that are aligned by padding, with one space between them."""
+    """Reduce the padding between aligned columns to one space."""
     return re.sub(r"[ \t]+", " ", re.sub(r"(?m)^[ \t]+|[ \t]+(?=\r?$)", "", text))
 
 
@@ -220,11 +209,11 @@ def _delimiter(lines: list[str]) -> str:
 def _parse(
     source: object, content: Any, start: int, dialect: Dialect, text_columns: Collection[str], account: Account
 ) -> Table:
-    """The rows in UTF-8 bytes, from `start` on."""
+    """Parse the rows in the UTF-8 `content`, from byte `start` on."""
     try:
         cells, skipped = _rows(source, content, start, dialect, text_columns)
         kinds = zip(dialect.header.kinds, cells.dtypes, strict=True)
-        suspect = any(kind == "number" and own.kind == "O" for kind, own in kinds)
+        suspect = any(kind == "number" and dtype.kind == "O" for kind, dtype in kinds)
         restarts = _without_restarts(content, start, dialect) if suspect or skipped.skipped else None
     except InputError:
         if (restarts := _without_restarts(content, start, dialect)) is None:
@@ -236,19 +225,17 @@ def _parse(
 
 
 def _without_restarts(content: Any, start: int, dialect: Dialect) -> tuple[bytes, int] | None:
-    """A logger that starts again writes its settings and header again. Also how many lines that was; None if none."""
+    """The content without the headers that a restarted logger wrote again, and their line count; None if none."""
     above, delimiter = [line.strip("\r\n").encode() for line in dialect.above], re.escape(dialect.delimiter.encode())
     words = [line for line in above if re.match(rb"\W*[A-Za-z]", line)]
     names = (dialect.names_line or "").encode()
     if not words or content.find(names or words[-1], start) < 0:
         return None
-    # A setting may have another value now. Other names, though, would be other columns.
+    # A setting may come again with another value. The names must be the same, or the columns would differ.
     keys = {re.escape(re.split(delimiter, line)[0]) for line in words if line != names} - {b""}
     settings = rb"(?:%b)(?:%b[^\r\n]*)?" % (b"|".join(keys), delimiter) if keys else rb"(?!)"
-    lines = rb"(?m)^(?:\t\r?\n)?(?:%b|%b)\r?$" % (
-        b"|".join(map(re.escape, words)),
-        settings,
-    )  # LabVIEW leads with a tab
+    # LabVIEW writes a line with only a tab before each header.
+    lines = rb"(?m)^(?:\t\r?\n)?(?:%b|%b)\r?$" % (b"|".join(map(re.escape, words)), settings)
     return re.subn(lines, b"", content[start:])
 
 
@@ -260,15 +247,10 @@ def _footer(content: Any, start: int, dialect: Dialect) -> tuple[int, Account]:
         text = line.decode(errors="replace").strip("\r\n")
         if text.count('"') % 2 or len(text) > 2**16:  # it may be the end of a cell that spans lines
             break
-        row = [
-            cell.strip()
-            for cell in next(csv.reader([_unpadded(text) if dialect.padded else text], delimiter=dialect.delimiter), [])
-        ]
-        if (
-            not line.endswith((b"\n", b"\r"))
-            and 0 < len(row) < len(dialect.header.kinds)
-            and not dialect.header.is_footer(row)
-        ):
+        reader = csv.reader([_unpadded(text) if dialect.padded else text], delimiter=dialect.delimiter)
+        row = [cell.strip() for cell in next(reader, [])]
+        cut_off = not line.endswith((b"\n", b"\r")) and 0 < len(row) < len(dialect.header.kinds)
+        if cut_off and not dialect.header.is_footer(row):
             account = account.skipping(1, "the last line is cut off", text)
         elif not any(row):
             account = account.skipping(bool(text.strip()), "they are empty", "at the end", expected=True)
@@ -333,16 +315,15 @@ def _rows(
         cells = cells.astype(dict.fromkeys(cells.columns[cells.isna().all()], object))
     account = Account()
     for reason, count in Counter(reason for reason, _ in odd).items():
-        account = account.skipping(
-            count, reason, next(text for own, text in odd if own == reason), "words" not in reason
-        )
+        example = next(text for why, text in odd if why == reason)
+        account = account.skipping(count, reason, example, "words" not in reason)
     return cells, account + footer
 
 
 def _in_parts(content: Any, start: int, end: int, parse: Callable[[int, int], pa.Table]) -> pd.DataFrame | None:
-    """Filling new memory costs as much as parsing, so each part's floats go straight into one array, for good.
+    """Parse a large file in parts; None if a later part has other types, or far more rows, than the first.
 
-    None if a later part is unlike the first.
+    Filling new memory costs as much as parsing, so each part's floats go straight into their final array.
     """
     ends = [content.find(b"\n", at, end) + 1 or end for at in range(start + _PART_BYTES, end, _PART_BYTES)]
     count, others = 0, list[pa.Table]()
@@ -353,10 +334,8 @@ def _in_parts(content: Any, start: int, end: int, parse: Callable[[int, int], pa
         if part.schema != schema or count + len(part) > block.shape[1]:
             return None
         for row, name in zip(block, floats, strict=True):
-            np.concatenate(
-                [chunk.to_numpy(zero_copy_only=False) for chunk in part[name].chunks],
-                out=row[count : count + len(part)],
-            )
+            chunks = [chunk.to_numpy(zero_copy_only=False) for chunk in part[name].chunks]
+            np.concatenate(chunks, out=row[count : count + len(part)])
         others.append(part.drop_columns(floats))
         count += len(part)
     columns = dict(pa.concat_tables(others).to_pandas().items()) | dict(zip(floats, block[:, :count], strict=True))

@@ -26,8 +26,8 @@ class Header:
     units: list[str] | None = None
     row: int | None = None  # where the names stand
     unused: tuple[int, ...] = ()  # columns that hold settings beside the data
-    rate: float | None = None  # where a setting gives it
-    start: pd.Timestamp | None = None  # likewise
+    rate: float | None = None  # if a setting gives it
+    start: pd.Timestamp | None = None  # if a setting gives it
     only_name: str | None = None  # a setting's name for the one channel of a file with no header
     shapes: Shapes = frozenset()
 
@@ -60,7 +60,7 @@ def find_header(rows: Rows, stated: Collection[str] = ()) -> Header:
     filled = [index for index, row in enumerate(rows) if any(row) and not _is_comment(row)]
     if not filled:
         return Header(len(rows), [])
-    filled = _less_remarks(rows, filled)
+    filled = _without_remarks(rows, filled)
     kinds = _kinds([rows[index] for index in filled[max(len(filled) // 2, len(filled) - 20) :]])
     wide = [index for index in filled if len(rows[index]) >= len(kinds) - (not kinds[-1])]
     if beside := _beside(rows, wide, kinds):
@@ -71,7 +71,7 @@ def find_header(rows: Rows, stated: Collection[str] = ()) -> Header:
         return {kind_of(rows[index][column]) for column in typed}
 
     def is_data(index: int) -> bool:
-        return any(own := found(index)) and "text" not in own and bool(kinds[0] or kind_of(rows[index][0]) != "text")
+        return any(seen := found(index)) and "text" not in seen and bool(kinds[0] or kind_of(rows[index][0]) != "text")
 
     if (first := next(filter(is_data, wide), None)) is None:  # all text: the header is the first of the fullest rows
         row = max(wide, key=lambda index: sum(map(bool, rows[index])))
@@ -86,7 +86,7 @@ def find_header(rows: Rows, stated: Collection[str] = ()) -> Header:
     shapes = _shapes([rows[index] for index in wide if "text" in kinds and index >= first and is_data(index)], kinds)
     before = [index for index in wide if index < first]
     named = [at for at in before if found(at) <= {"text", ""} and any(cell.casefold() in stated for cell in rows[at])]
-    # Rows that leave their numbers blank, or have words for ids, are data all the same.
+    # Rows with blank numbers, or with words as ids, are still data.
     data = [index for index in before if _resembles(rows[index], shapes) and index not in named[:1]]
     before = [index for index in before if index not in data]
     above = [index for index in before if 2 * sum(map(bool, rows[index])) > len(typed)]
@@ -96,10 +96,10 @@ def find_header(rows: Rows, stated: Collection[str] = ()) -> Header:
     if named and "path" in map(str.casefold, rows[named[0]]):
         wordy, before = named[:1], before[: before.index(named[0]) + 1]
     if wordy or (above and not (len(kinds) < 3 and declared_rate([rows[above[-1]]]))):
-        own = find_names(rows, before, wordy or above[-1:], kinds)
+        titles = find_names(rows, before, wordy or above[-1:], kinds)
         # A setting may also stand in a column of its own, with its value in the row of units.
-        upright = declared_rate([list(pair) for pair in zip(rows[own.row], own.units_row, strict=False)])
-        header = Header(own.last + 1, kinds, own.names, own.units, own.row, rate=upright)
+        upright = declared_rate([list(pair) for pair in zip(rows[titles.row], titles.units_row, strict=False)])
+        header = Header(titles.last + 1, kinds, titles.names, titles.units, titles.row, rate=upright)
     else:
         header = _bare(rows, min([first, *data]), kinds)
     settings = [row for index, row in enumerate(rows[: header.first_row]) if index != header.row]
@@ -123,16 +123,13 @@ def _kinds(tail: Rows) -> list[str]:
 
 def _shapes(data: Rows, kinds: list[str]) -> Shapes:
     """A word such as "total" that comes only once is the footer's, not a variable's name."""
-    cells = Counter(
-        (at, cell) for row in data for at, cell in enumerate(row[: len(kinds)]) if cell and kinds[at] == "text"
-    )
-    return frozenset(
-        (at, shape_of(cell)) for (at, cell), count in cells.items() if count > 1 or not _SUMMARY.fullmatch(cell)
-    )
+    cells = Counter(pair for row in data for pair in enumerate(row[: len(kinds)]) if pair[1])
+    usual = (pair for pair, count in cells.items() if count > 1 or not _SUMMARY.fullmatch(pair[1]))
+    return frozenset((at, shape_of(cell)) for at, cell in usual if kinds[at] == "text")
 
 
-def _less_remarks(rows: Rows, filled: list[int]) -> list[int]:
-    """Without the rows of words that end a short file."""
+def _without_remarks(rows: Rows, filled: list[int]) -> list[int]:
+    """The `filled` rows, without the remarks that end a short file."""
 
     def numbers(index: int) -> int:
         return sum(kind_of(cell) in ("number", "date") for cell in rows[index])
@@ -156,7 +153,7 @@ def _beside(rows: Rows, wide: list[int], kinds: list[str]) -> Header | None:
 
 
 def _bare(rows: Rows, first: int, kinds: list[str]) -> Header:
-    """Of a file with no header."""
+    """The `Header` of a file that has no row of names."""
     cells = [cell for cell in rows[first] if cell]
     if len(cells) > 1 and cells == list(map(str, range(len(cells)))):  # pandas numbers the columns of an unnamed table
         return Header(first + 1, kinds, rows[first] if not rows[first][0] else None, row=first)

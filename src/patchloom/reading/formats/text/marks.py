@@ -19,7 +19,7 @@ class Marks(NamedTuple):
     thousands: str | None = None
 
     def ungrouped(self, column: pd.Series) -> pd.Series:
-        """Text with plain numbers, if any of its cells marks thousands."""
+        """The column as text without thousands marks; unchanged if no cell has one."""
         assert self.thousands is not None
         text = column.astype("str").str.strip()
         if not (grouped := text.str.fullmatch(_GROUPED[self.thousands].pattern)).any():
@@ -28,7 +28,7 @@ class Marks(NamedTuple):
 
 
 def find_marks(rows: Rows, kinds: list[str], delimiter: str, source: object) -> Marks:
-    """By all the numbers of the first rows, since 1.817 alone can be either."""
+    """Decide from all the numbers in the first rows, since one cell such as 1.817 is ambiguous."""
     commas = [cell for row in rows for cell, kind in zip(row, kinds, strict=False) if "," in cell and kind == "number"]
     if not any(kind_of(cell) == "number" for cell in commas):
         return Marks()

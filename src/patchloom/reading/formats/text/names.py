@@ -30,7 +30,7 @@ def find_names(rows: Rows, before: list[int], wordy: list[int], kinds: list[str]
     below = [index for index in before if index > row]
     stated = next((rows[index] for index in below if are_units(rows[index][:width])), [])
     last = max([row, *(index for index in below if index in block or rows[index] is stated)])
-    listed = next((["", *own[1:]] for own in rows[:row] if own and gives_units(own[0])), [])
+    listed = next((["", *cells[1:]] for cells in rows[:row] if cells and gives_units(cells[0])), [])
     names, units = padded(rows[row], width), [unit.strip("-()[]") for unit in padded(stated or listed, width)]
     names[0] = names[0].removeprefix("# ")
     if len(set(names) - {""}) < sum(map(bool, kinds)):
@@ -43,7 +43,7 @@ def find_names(rows: Rows, before: list[int], wordy: list[int], kinds: list[str]
 def _completed(
     names: list[str], units: list[str], above: Rows, adjoins: bool, below: Rows
 ) -> tuple[list[str], list[str]]:
-    """Names that repeat or are lacking, with the help of other rows. The last of those `above` may adjoin the names."""
+    """Complete repeated or blank names from the other header rows. `adjoins`: the last row `above` is adjacent."""
     twins = [column for column, name in enumerate(names) if name and names.count(name) > 1]
     named = sorted({*twins, *(column for column, name in enumerate(names) if name and column)})
     for other in reversed(above) if twins else ():
@@ -53,9 +53,8 @@ def _completed(
             return [other[at] if at in twins else name for at, name in enumerate(names)], units
     upper = above[-1:] if adjoins and above and len(set(above[-1]) - {""}) > 1 else []  # one word alone is a title
     if not twins and not any(any(row[1:]) for row in below):
-        return [
-            name or next(filter(None, column), "") for name, *column in zip(names, *upper, *below, strict=True)
-        ], units
+        columns = zip(names, *upper, *below, strict=True)
+        return [name or next(filter(None, column), "") for name, *column in columns], units
     rows = [*upper, list(names), *below]
     top, others = rows[0], rows[1:]
     for column in range(1, len(top)):  # a merged cell has its text in its first column

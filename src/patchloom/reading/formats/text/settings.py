@@ -38,10 +38,8 @@ def declared_rate(settings: Rows) -> float | None:
         if match["duration"]:
             number, unit = float(elapsed_seconds(pd.Series([match["duration"]]))[0]), "s"
         else:
-            number, unit = (
-                float(match["number"].replace(",", ".")),
-                match["before"] or match["spelled"] or match["after"],
-            )
+            number = float(match["number"].replace(",", "."))
+            unit = match["before"] or match["spelled"] or match["after"]
         if number > 0 and (match["rate"] or match["worded"]) and not unit_seconds(unit):
             return number * _PREFIXES.get(unit[:1] if re.match(r".(Hz|Sa|S/|sps|S$)", unit, re.I) else "", 1)
         if number > 0 and (seconds := unit_seconds(unit or "s")):
@@ -50,7 +48,7 @@ def declared_rate(settings: Rows) -> float | None:
 
 
 def declared_start(settings: Rows) -> pd.Timestamp | None:
-    """From a start date and a start time. None unless they leave no doubt."""
+    """The start that the settings give as a date and a time; None if it is missing or ambiguous."""
     text = "\n".join("\t".join(row)[:400] for row in settings)
     found = {(kind or "time").lower(): value.strip() for kind, value in _START.findall(text)}
     written = " ".join(found[kind] for kind in ("date", "time") if kind in found)
@@ -65,13 +63,13 @@ def declared_start(settings: Rows) -> pd.Timestamp | None:
 
 
 def listed_columns(lines: list[str], width: int) -> tuple[list[str] | None, list[str] | None]:
-    """The names and the units of so many columns, where a comment gives them as JSON."""
+    """The names and the units of `width` columns, if a comment gives them as JSON."""
     lists: dict[str, list[str]] = {}
     for line in (line for line in lines if "{" in line):
         with suppress(ValueError, RecursionError):
             lists |= dict(_lists_of_text(json.loads(line[line.index("{") : line.rindex("}") + 1]), width))
-    names = next((own for key, own in lists.items() if re.search("col|chan|name|field|label", key)), None)
-    return names, next((own for key, own in lists.items() if "unit" in key), None)
+    names = next((texts for key, texts in lists.items() if re.search("col|chan|name|field|label", key)), None)
+    return names, next((texts for key, texts in lists.items() if "unit" in key), None)
 
 
 def _lists_of_text(value: Any, length: int) -> Iterator[tuple[str, list[str]]]:

@@ -17,14 +17,14 @@ from patchloom.reading.table import Table
 
 
 def read_spreadsheet(path: Path, text_columns: Collection[str]) -> Table:
-    """The fullest sheet, by way of text, so that one set of rules finds the table in both."""
+    """Read the fullest sheet. It is converted to text, so that the rules for text files find its table."""
     from python_calamine import CalamineWorkbook
 
     check_memory(f"reading {path}", 100.0 * path.stat().st_size, "save it as CSV")
     with warnings.catch_warnings(action="ignore"), CalamineWorkbook.from_path(path) as book:
         sheets = list(map(book.get_sheet_by_name, book.sheet_names))
-        sheet = max(sheets, key=lambda own: own.height * own.width)
-        rows, others = sheet.to_python(), {own.name: own.height for own in sheets if own is not sheet}
+        sheet = max(sheets, key=lambda sheet: sheet.height * sheet.width)
+        rows, others = sheet.to_python(), {other.name: other.height for other in sheets if other is not sheet}
     kinds = {(column, type(cell)) for row in rows for column, cell in enumerate(row)}
 
     def spelled(column: int, cell: Any) -> Any:
@@ -39,7 +39,7 @@ def read_spreadsheet(path: Path, text_columns: Collection[str]) -> Table:
         return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
     text = io.StringIO()
-    csv.writer(text, delimiter="\t").writerows([spelled(*each) for each in enumerate(row)] for row in rows)
+    csv.writer(text, delimiter="\t").writerows([spelled(*entry) for entry in enumerate(row)] for row in rows)
     table = parse_text(text.getvalue(), path, text_columns)
     for name, height in others.items():
         reason = f"they are on the sheet {name}, and only the fullest is read"
