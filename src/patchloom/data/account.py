@@ -40,13 +40,13 @@ class Account:
     def summed(self) -> "Account":
         """With one entry for each column and for each reason, as when a file was read in pieces."""
         totals: dict[str, Skipped] = {}
-        for each in self.skipped:
-            earlier = totals.get(each.reason)
-            totals[each.reason] = each if earlier is None else earlier._replace(rows=earlier.rows + each.rows)
+        for skip in self.skipped:
+            earlier = totals.get(skip.reason)
+            totals[skip.reason] = skip if earlier is None else earlier._replace(rows=earlier.rows + skip.rows)
         return Account(self.with_fates(()).columns, tuple(totals.values()))
 
     def announce(self, source: str) -> None:
-        """A note for whatever was left out that the user would not expect to be."""
+        """Give a note for each column and row that was left out unexpectedly."""
         reasons: dict[str, list[str]] = {}
         for fate in self.columns:
             if not fate.expected:

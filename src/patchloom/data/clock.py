@@ -19,7 +19,7 @@ class Clock:
     unit: float = 1.0  # seconds in one unit of a numeric time column
     calendar: Any = None  # a pandas offset, where rows follow days or months of unequal length
     calendar_step: float = 0.0  # the seconds that stand for one such step
-    # Where the clock was set back, seconds still rise. For each time: the second, and how far ahead they run from it.
+    # Seconds keep rising where the clock was set back. Each pair is the second of a setback and the total lead from it.
     setbacks: tuple[tuple[float, float], ...] = ()
 
     def stamps(self, seconds: np.ndarray) -> Any:
@@ -51,7 +51,7 @@ class Clock:
         return float(self.with_setbacks(np.array(self._since_origin(stamp))))
 
     def with_setbacks(self, written: np.ndarray) -> np.ndarray:
-        """From seconds as the dates give them. Of a time that came twice, it is the first."""
+        """Add the setbacks to seconds as the dates give them. A time that came twice means its first occurrence."""
         seconds = written
         for start, lead in self.setbacks:
             seconds = np.where(seconds >= start - 1e-6, written + lead, seconds)
@@ -73,8 +73,8 @@ def seconds_since(origin: pd.Timestamp, stamps: pd.DatetimeIndex) -> np.ndarray:
 def from_timestamps(stamps: pd.DatetimeIndex, name: str | None) -> tuple[Clock, np.ndarray]:
     """A clock for sorted timestamps, and their seconds on it."""
     seconds = seconds_since(stamps[0], stamps)
-    steps = np.diff(seconds[: 2**16])
-    days = np.median(steps[steps > 0]) / _DAY if (steps > 0).any() else 0.0
+    intervals = np.diff(seconds[: 2**16])
+    days = np.median(intervals[intervals > 0]) / _DAY if (intervals > 0).any() else 0.0
     fits = []
     for offset, step in _calendars(days) if stamps[-1].year < 5000 else ():  # or a step runs past the year 9999
         if (rows := _steps_to(stamps, offset)) is not None:
@@ -85,7 +85,7 @@ def from_timestamps(stamps: pd.DatetimeIndex, name: str | None) -> tuple[Clock, 
 
 
 def _after(origin: pd.Timestamp, offset: Any, steps: np.ndarray) -> pd.DatetimeIndex:
-    """pandas adds such offsets one at a time, which is slow for days: there may be many."""
+    """The timestamps `steps` offsets after the origin. Days are added in NumPy, since pandas adds one at a time."""
     local = origin.tz_localize(None)
     if isinstance(offset, pd.offsets.BusinessDay):
         days = (np.busday_offset(local.date(), steps) - np.datetime64(local.date())).astype(np.int64)
@@ -133,15 +133,15 @@ def nominal_rate(seconds: np.ndarray) -> float | None:
     if len(seconds) < 2:
         return None
     stretches = [seconds] if len(seconds) < 2**19 else [part[: 2**16] for part in np.array_split(seconds, 8)]
-    steps = np.concatenate(list(map(np.diff, stretches)))
-    typical = np.median(steps)
-    ordinary = steps[steps < 2.01 * typical] if _is_rounded(steps, typical) else steps[abs(steps / typical - 1) < 0.5]
-    step = ordinary.mean() if len(ordinary) else typical
+    intervals = np.concatenate(list(map(np.diff, stretches)))
+    typical = np.median(intervals)
+    usable = intervals < 2.01 * typical if _is_rounded(intervals, typical) else abs(intervals / typical - 1) < 0.5
+    period = intervals[usable].mean() if usable.any() else typical
     # Whichever of the two is above one is the round number: 50 Hz, or 900 s.
-    return 1 / float(f"{step:.12g}") if step > 1 else float(f"{1 / step:.12g}")
+    return 1 / float(f"{period:.12g}") if period > 1 else float(f"{1 / period:.12g}")
 
 
-def _is_rounded(steps: np.ndarray, typical: float) -> bool:
-    """Stamps with too few digits alternate between one step and two, evenly; lost rows come in no such order."""
-    doubles = np.flatnonzero(np.isclose(steps, 2 * typical) | np.isclose(steps, typical / 2))
-    return len(doubles) > max(8, len(steps) / 50) and np.ptp(np.diff(doubles)) <= 1 and typical < 0.5
+def _is_rounded(intervals: np.ndarray, typical: float) -> bool:
+    """Whether intervals alternate evenly between one unit and two, as rounded timestamps do and lost rows do not."""
+    doubles = np.flatnonzero(np.isclose(intervals, 2 * typical) | np.isclose(intervals, typical / 2))
+    return len(doubles) > max(8, len(intervals) / 50) and np.ptp(np.diff(doubles)) <= 1 and typical < 0.5

@@ -15,7 +15,7 @@ from patchloom.store.state import State, nested, part
 
 # Clocks drift and timestamps are rounded: rates this close count as the same.
 RATE_TOLERANCE = 0.005
-GAP_STEPS = 1.6  # rows further apart than this many steps have a gap between them
+GAP_STEPS = 1.6  # rows more than this many sample periods apart have a gap between them
 
 
 class Timeline(NamedTuple):
@@ -81,40 +81,40 @@ def same_rate(first: float, second: float, doubt: float = 0.0) -> bool:
     return abs(first / second - 1) <= RATE_TOLERANCE + doubt
 
 
-def skips_of(steps: np.ndarray) -> np.ndarray:
-    """Steps between rows, in samples, each rounded alone: a drifting clock neither drops nor invents a sample."""
-    return np.where(steps > GAP_STEPS, np.round(steps.clip(max=2**53)), 1).astype(np.int64)
+def skips_of(intervals: np.ndarray) -> np.ndarray:
+    """Round intervals, in samples, one by one, so that a drifting clock neither drops nor invents a sample."""
+    return np.where(intervals > GAP_STEPS, np.round(intervals.clip(max=2**53)), 1).astype(np.int64)
 
 
 def is_irregular(times: np.ndarray | None, rate: float | None) -> bool:
     """Whether samples come too close together for each to stand for one tick."""
-    return (
-        times is not None and rate is not None and len(times) > 1 and bool(np.mean(np.diff(times) * rate < 0.5) > 0.02)
-    )
+    if times is None or rate is None or len(times) < 2:
+        return False
+    return bool(np.mean(np.diff(times) * rate < 0.5) > 0.02)
 
 
 class Gridder:
-    """Puts samples of the rate `own` on an even clock at `rate`, with the same result however they are cut in pieces.
+    """Puts samples at `source_rate` on an even clock at `rate`, with the same result however they are cut in pieces.
 
-    `method` is how another rate is met: by a "filter", by a "causal" one, or by a "hold" of the latest sample.
+    `method` is how the rate is changed: by a "filter", by a "causal" one, or by a "hold" of the latest sample.
     A gap is cut down to `longest_gap` samples, which no window can see across.
     """
 
     def __init__(
         self,
-        own: float,
+        source_rate: float,
         rate: float,
         longest_gap: int,
         method: str,
         irregular: bool = False,
         origin: float | None = None,
     ) -> None:
-        self.own, self.interpolator, self.resampler = own, None, None
-        if method == "hold" and (irregular or origin is not None or not same_rate(own, rate)):
-            self.interpolator = Interpolator(rate, (2.5 if irregular else GAP_STEPS) / own, origin)
-        elif irregular:  # its rate is known only roughly, so the model's serves if it is near
-            self.interpolator = Interpolator(rate if same_rate(own, rate, 0.25) else own)
-        self.rate = own if self.interpolator is None else self.interpolator.rate  # at which the gaps are opened
+        self.source_rate, self.interpolator, self.resampler = source_rate, None, None
+        if method == "hold" and (irregular or origin is not None or not same_rate(source_rate, rate)):
+            self.interpolator = Interpolator(rate, (2.5 if irregular else GAP_STEPS) / source_rate, origin)
+        elif irregular:  # the source rate is only rough, so the model's is used if it is near
+            self.interpolator = Interpolator(rate if same_rate(source_rate, rate, 0.25) else source_rate)
+        self.rate = source_rate if self.interpolator is None else self.interpolator.rate  # gaps are filled at this rate
         if not same_rate(self.rate, rate):
             self.resampler = Resampler(self.rate, rate, method == "causal")
         self.longest_gap = 1 + (longest_gap if self.resampler is None else int(np.ceil(longest_gap * self.rate / rate)))
@@ -127,43 +127,39 @@ class Gridder:
         """The (..., time) values that these complete, with their seconds if they carry any."""
         first, self.count, self.gaps = self.count, self.count + values.shape[-1], self.gaps[:0]
         if self.interpolator is not None:
-            own = np.arange(first, self.count) / self.own if times is None else times
-            values, ticks = self.interpolator.push(values, own, last)
+            seconds = np.arange(first, self.count) / self.source_rate if times is None else times
+            values, ticks = self.interpolator.push(values, seconds, last)
             times = None if times is None else ticks
         if times is not None and len(times):
             values, times = self._with_gaps(values, times)
         if self.resampler is None or not (values.shape[-1] or (last and self.resampler.kept)):
             return values, times
-        check_memory(
-            "resampling", 3 * values.nbytes * self.resampler.up / self.resampler.down, "check the rate of the data"
-        )
+        size = 3 * values.nbytes * self.resampler.up / self.resampler.down
+        check_memory("resampling", size, "check the rate of the data")
         return self.resampler.push(values, times, last)
 
     def _with_gaps(self, values: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        steps = np.diff(times, prepend=times[0] if self.last is None else self.last)
-        before, self.last, self.gaps = self.last, float(times[-1]), steps[steps * self.rate > GAP_STEPS]
+        intervals = np.diff(times, prepend=times[0] if self.last is None else self.last)
+        before, self.last, self.gaps = self.last, float(times[-1]), intervals[intervals * self.rate > GAP_STEPS]
         if not len(self.gaps):
             return values, times
-        # The last sample stands in front, as a gap may follow it.
-        values, times = (
-            np.concatenate([values[..., :1], values], -1),
-            np.append(times[0] if before is None else before, times),
-        )
-        values, times = open_gaps(values, times, skips_of(steps * self.rate), self.rate, self.longest_gap)
+        # The previous sample is put in front, since a gap may follow it.
+        values = np.concatenate([values[..., :1], values], -1)
+        times = np.append(times[0] if before is None else before, times)
+        values, times = open_gaps(values, times, skips_of(intervals * self.rate), self.rate, self.longest_gap)
         return values[..., 1:], times[1:]
 
     def state(self) -> State:
-        stages = {"interpolator": self.interpolator, "resampler": self.resampler}
         state = {"grid": np.array([self.count, np.nan if self.last is None else self.last])}
-        return state | {
-            key: own for name, stage in stages.items() if stage for key, own in nested(name, stage.state()).items()
-        }
+        for name, stage in ("interpolator", self.interpolator), ("resampler", self.resampler):
+            state |= {} if stage is None else nested(name, stage.state())
+        return state
 
     def restore(self, state: State) -> None:
         self.count, self.last = int(state["grid"][0]), None if np.isnan(state["grid"][1]) else float(state["grid"][1])
         for name, stage in ("interpolator", self.interpolator), ("resampler", self.resampler):
-            if stage is not None and (own := part(name, state)):
-                stage.restore(own)
+            if stage is not None and (saved := part(name, state)):
+                stage.restore(saved)
 
 
 def on_grid(recording: Recording, rate: float | None, longest_gap: int, method: str = "filter") -> Signal:
@@ -182,14 +178,14 @@ def on_grid(recording: Recording, rate: float | None, longest_gap: int, method: 
     placed = [np.round((times - origin) * rate).astype(np.int64) for times in clocks]
     ticks = np.unique(np.concatenate(placed))
     aligned = [np.full((len(values), len(ticks)), np.nan) for values, _ in parts]
-    for target, (values, _), own in zip(aligned, parts, placed, strict=True):
-        target[:, np.searchsorted(ticks, own)] = values
+    for target, (values, _), track_ticks in zip(aligned, parts, placed, strict=True):
+        target[:, np.searchsorted(ticks, track_ticks)] = values
     values, times = open_gaps(np.concatenate(aligned), origin + ticks / rate, np.diff(ticks), rate, longest_gap)
     return Signal(values, rate, times, recording)
 
 
 def _stack(blocks: list[np.ndarray]) -> np.ndarray:
-    """Streams that start together; the shorter ones end in NaN."""
+    """Stack tracks that start together. The shorter ones are padded with NaN."""
     if len(blocks) == 1:
         return blocks[0]
     length = max(block.shape[1] for block in blocks)
@@ -199,33 +195,31 @@ def _stack(blocks: list[np.ndarray]) -> np.ndarray:
 def _regular(
     recording: Recording, track: Track, rate: float, longest_gap: int, method: str
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    values, times, own, origin = track.values, track.times, track.rate or rate, None
-    irregular, source = is_irregular(times, own), recording.source
+    values, times, source_rate, origin = track.values, track.times, track.rate or rate, None
+    irregular, source = is_irregular(times, source_rate), recording.source
     if method == "hold" and track is not recording.main:  # its last reading stands until the recording ends
         origin = float(recording.main.seconds(np.array(0)))
-        end = max(float(each.seconds(np.array(len(each) - 1))) for each in recording.tracks) + 0.5 / rate
-        values, times = (
-            np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan),
-            np.append(track.seconds(np.arange(len(track))), end),
-        )
-    grid = Gridder(own, rate, longest_gap, method, irregular, origin)
+        end = max(float(other.seconds(np.array(len(other) - 1))) for other in recording.tracks) + 0.5 / rate
+        values = np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan)
+        times = np.append(track.seconds(np.arange(len(track))), end)
+    grid = Gridder(source_rate, rate, longest_gap, method, irregular, origin)
     values, times = grid.push(values, times, last=True)
     if irregular:
         note(f"{source}: the clock is irregular, so its samples are brought to {describe_rate(rate)}")
-    elif not same_rate(own, rate):
+    elif not same_rate(source_rate, rate):
         how = ", by taking the latest reading" if method == "hold" else ""
-        note(f"{source}: resampled from {describe_rate(own)} to {describe_rate(rate)}{how}")
+        note(f"{source}: resampled from {describe_rate(source_rate)} to {describe_rate(rate)}{how}")
     if len(grid.gaps):
         note(f"{source}: {len(grid.gaps):,} gaps in time (the longest {describe_duration(grid.gaps.max())}) are masked")
     return values, times if track.times is not None or recording.main.times is not None else None
 
 
 def open_gaps(
-    values: np.ndarray, times: np.ndarray, steps: np.ndarray, rate: float, longest_gap: int
+    values: np.ndarray, times: np.ndarray, skips: np.ndarray, rate: float, longest_gap: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    if (steps == 1).all():
+    if (skips == 1).all():
         return values, times
-    columns = np.concatenate([[0], np.minimum(steps, longest_gap + 1).cumsum()])
+    columns = np.concatenate([[0], np.minimum(skips, longest_gap + 1).cumsum()])
     check_memory("masking the gaps", 8.0 * (values[..., 0].size + 3) * columns[-1], "split the recording at its gaps")
     opened = np.full((*values.shape[:-1], columns[-1] + 1), np.nan, values.dtype)
     opened[..., columns] = values

@@ -1,6 +1,6 @@
 """Slow and irregular channels beside a fast clock. Each reading is held, unchanged, until the next or until it expires.
 
-So windows, splits and streams know one clock, and a tokenizer takes the readings back by thinning.
+Windows, splits and live streams then need only one clock, and a tokenizer recovers the readings by thinning.
 """
 
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ import numpy as np
 
 from patchloom.data.recording import Recording, Track
 
-_SLOW = 1.5  # periods of the fast clock, from which a channel keeps its own
-_OVERDUE = 1.6  # of its own periods, after which a regular channel's reading is missing
-_EARLY = 0.25  # of a tick: a reading this much after one still counts for it
+_SLOW = 1.5  # a channel is slow if its period is at least this many periods of the fast clock
+_OVERDUE = 1.6  # a regular channel's reading expires after this many of its periods
+_EARLY = 0.25  # a reading up to this share of a period after a tick still counts for that tick
 _PATIENCE = 1.0  # seconds for which live ticks wait for a reading that is due
 
 
@@ -30,20 +30,19 @@ def readings(track: Track, name: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def cadences(recordings: Sequence[Recording], channels: list[str], rate: float | None) -> list[Cadence]:
-    """Of the channels that are slower than `rate`: in a track of their own, or in a column with regular blanks."""
+    """The cadence of each channel slower than `rate`, be it in a separate track or a column with regular blanks."""
     found = []
     for index, name in enumerate(channels):
-        homes = [(track, track is each.main) for each in recordings[:8] for track in each.tracks if name in track.names]
+        homes = [(track, track is part.main) for part in recordings[:8] for track in part.tracks if name in track.names]
         if all(main and not np.isnan(track.values[track.names.index(name), :1000]).any() for track, main in homes):
             continue
-        steps = np.concatenate([np.diff(readings(track, name)[0][:100_000]) for track, _ in homes])
-        if not len(steps) or (period := float(np.median(steps))) * (rate or 1) < _SLOW:
+        intervals = np.concatenate([np.diff(readings(track, name)[0][:100_000]) for track, _ in homes])
+        if not len(intervals) or (period := float(np.median(intervals))) * (rate or 1) < _SLOW:
             continue
-        regular = np.mean(np.abs(steps / period - 1) < 0.1) > 0.8
+        regular = np.mean(np.abs(intervals / period - 1) < 0.1) > 0.8
         if regular or not any(main for _, main in homes):
-            found.append(
-                Cadence(index, period, max(_OVERDUE * period, 0 if regular else float(np.quantile(steps, 0.99))))
-            )
+            expiry = max(_OVERDUE * period, 0 if regular else float(np.quantile(intervals, 0.99)))
+            found.append(Cadence(index, period, expiry))
     return found if len(found) < len(channels) else []
 
 
@@ -64,10 +63,10 @@ class Holder:
 
     def note(self, values: np.ndarray, times: np.ndarray) -> None:
         """Keep the slow readings in (streams, channels, time) values."""
-        for stream, own in enumerate(values):
+        for stream, samples in enumerate(values):
             for row in self.rows:
-                present = ~np.isnan(own[row])
-                both = np.concatenate([self.kept[f"{stream}/{row}"], [times[present], own[row, present]]], 1)
+                present = ~np.isnan(samples[row])
+                both = np.concatenate([self.kept[f"{stream}/{row}"], [times[present], samples[row, present]]], 1)
                 self.kept[f"{stream}/{row}"] = both[:, np.unique(both[0], return_index=True)[1]]
 
     def are_slow_alone(self, values: np.ndarray) -> np.ndarray:
@@ -78,7 +77,7 @@ class Holder:
     def fill(
         self, values: np.ndarray, ticks: np.ndarray, rate: float | None, wait: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The settled ticks, with their slow channels. With `wait`, those that a due reading could change stay."""
+        """The ticks with their slow channels filled in. `wait` keeps back those that a due reading may change."""
         values, ticks = np.concatenate([self.kept["values"], values], -1), np.concatenate([self.kept["ticks"], ticks])
         ready = len(ticks)
         if wait and ready:
@@ -89,10 +88,10 @@ class Holder:
             ready = int(np.searchsorted(ticks, max(due - _EARLY / (rate or 1), ticks[-1] - _PATIENCE)))
         self.kept |= {"values": values[..., ready:].copy(), "ticks": ticks[ready:]}
         values, ticks = values[..., :ready], ticks[:ready]
-        for stream, own in enumerate(values if ready else ()):
+        for stream, samples in enumerate(values if ready else ()):
             for row, _, expiry in self.slow:
                 pending = self.kept[f"{stream}/{row}"]
-                own[row] = held(pending[0], pending[1], ticks, expiry, rate)
+                samples[row] = held(pending[0], pending[1], ticks, expiry, rate)
                 self.kept[f"{stream}/{row}"] = pending[:, max(0, np.searchsorted(pending[0], ticks[-1]) - 1) :]
         return values, ticks
 

@@ -51,11 +51,8 @@ def note_joined(joined: dict[Any, Any]) -> None:
 def spelled_as(column: pd.Series, known: Iterable[Any]) -> pd.Series:
     """Labels in the spelling of those that are `known`, where they differ in nothing else."""
     exact, alike = set(map(label_key, known)), {spelling_key(label): label for label in known}
-    changed = {
-        own: alike[key]
-        for own in column.unique()
-        if label_key(own) not in exact and (key := spelling_key(own)) in alike
-    }
+    keys = {label: spelling_key(label) for label in column.unique() if label_key(label) not in exact}
+    changed = {label: alike[key] for label, key in keys.items() if key in alike}
     return column.astype(object).replace(changed) if changed else column
 
 
@@ -73,9 +70,8 @@ def typed(column: pd.Series) -> pd.Series:
 def label_runs(labels: pd.Series) -> pd.DataFrame:
     """From a label for each row to a table of `start`, `end` and `label`."""
     start = np.flatnonzero(np.diff(pd.factorize(labels)[0], prepend=-2))
-    return pd.DataFrame(
-        {"start": start, "end": np.append(start[1:], len(labels)), "label": labels.iloc[start].to_numpy()}
-    )
+    end = np.append(start[1:], len(labels))
+    return pd.DataFrame({"start": start, "end": end, "label": labels.iloc[start].to_numpy()})
 
 
 def one_per_case(name: str, values: Any, count: int) -> np.ndarray:

@@ -18,22 +18,8 @@ TABLE_SUFFIXES = (
     *(".jsonl", ".ndjson", ".h5", ".hdf5", ".uff", ".unv", ".uff58", ".mf4", ".mdf"),
 )
 IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".mpo",
-    ".jfif",
-    ".ppm",
-    ".pgm",
-    ".jp2",
-    ".heic",
-    ".heif",
+    *(".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".avif", ".mpo", ".jfif", ".ppm", ".pgm", ".jp2", ".heic", ".heif"),
 )
 _SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval|holdout)([ _-]?(set|data|images))?", re.I)
 
@@ -71,10 +57,10 @@ def class_folders(files: list[Path], given: Sequence[PathLike]) -> dict[Path, st
     absolute = [Path(os.path.abspath(file)) for file in files]
     root = Path(given[0]).absolute() if len(given) == 1 and Path(given[0]).is_dir() else os.path.commonpath(absolute)
     parts = [file.relative_to(os.path.abspath(root)).parts for file in absolute]
-    tops = {own[0] for own in parts if own[1:]}
-    if tops and all(map(_SPLIT.fullmatch, tops)) and any(own[2:] for own in parts):
-        parts = [own[1:] for own in parts]
-    classes = {file: own[0] for file, own in zip(files, parts, strict=True) if len(own) > 1}
+    tops = {names[0] for names in parts if names[1:]}
+    if tops and all(map(_SPLIT.fullmatch, tops)) and any(names[2:] for names in parts):
+        parts = [names[1:] for names in parts]
+    classes = {file: names[0] for file, names in zip(files, parts, strict=True) if len(names) > 1}
     if classes and len(classes) < len(files):
         note(f"{len(files) - len(classes):,} files in {root} are in no class folder, and are left out")
     return classes
@@ -86,9 +72,6 @@ def _walk(path: Path) -> Iterator[Path]:
     seen = set()
     for folder, inner, files in os.walk(path, followlinks=True):
         seen.add(os.path.realpath(folder))
-        inner[:] = [
-            name
-            for name in inner
-            if not name.startswith((".", "__MACOSX")) and os.path.realpath(Path(folder, name)) not in seen
-        ]
+        visible = (name for name in inner if not name.startswith((".", "__MACOSX")))
+        inner[:] = [name for name in visible if os.path.realpath(Path(folder, name)) not in seen]
         yield from (Path(folder, name) for name in files if not name.startswith((".", "~$")))

@@ -29,11 +29,11 @@ class Track:
 
     @property
     def irregular(self) -> bool:
-        """Whether more than a twentieth of the steps between its values are a tenth off the usual one."""
+        """Whether over 5% of the intervals between its values differ from the median by over 10%."""
         if self.times is None or self.events:
             return self.events
-        steps = np.diff(self.times[:100_000][~np.isnan(self.values[:, :100_000]).all(0)])
-        return len(steps) > 0 and bool(np.mean(np.abs(steps / np.median(steps) - 1) > 0.1) > 0.05)
+        intervals = np.diff(self.times[:100_000][~np.isnan(self.values[:, :100_000]).all(0)])
+        return len(intervals) > 0 and bool(np.mean(np.abs(intervals / np.median(intervals) - 1) > 0.1) > 0.05)
 
     def __len__(self) -> int:
         return self.values.shape[1]
@@ -43,7 +43,7 @@ class Track:
         return rows / (self.rate or 1.0) if self.times is None else self.times[rows]
 
     def row(self, seconds: float) -> int:
-        """The row nearest to an instant, which may lie outside the stream."""
+        """The row nearest to an instant, which may lie outside the track."""
         rate = self.rate or 1.0
         if self.times is None:
             return round(seconds * rate)
@@ -122,10 +122,8 @@ class Recording:
             )
         named = hasattr(features, "keys")
         if named:
-            names, values = (
-                tuple(map(str, features)),
-                as_samples([features[key] for key in features], "features"),
-            )
+            names = tuple(map(str, features))
+            values = as_samples([features[key] for key in features], "features")
         else:
             values = as_samples(np.ones(len(seconds)) if features is None else np.transpose(features), "features")
             values = values.T if len(values) == len(seconds) != values.shape[1] else values
@@ -152,10 +150,10 @@ class Recording:
 
     @cached_property
     def main(self) -> Track:
-        """The fastest stream. Row numbers refer to it."""
+        """The fastest track. Row numbers refer to it."""
         if len(self.tracks) == 1:
             return self.tracks[0]
-        # A few readings in a burst do not make a fast stream.
+        # A few readings in a burst do not make a fast track.
         longest = max(map(len, self.tracks))
         return max(self.tracks, key=lambda track: (2 * len(track) >= longest, track.rate or 0))
 
@@ -187,7 +185,7 @@ class Recording:
             rows = [row for row, name in enumerate(track.names) if name not in channels]
             if len(rows) == len(track.names):
                 tracks.append(track)
-            elif rows or track is self.main:  # the main stream stays, as row numbers refer to it
+            elif rows or track is self.main:  # the main track stays, as row numbers refer to it
                 tracks.append(replace(track, names=tuple(track.names[row] for row in rows), values=track.values[rows]))
         return replace(self, tracks=tuple(tracks))
 

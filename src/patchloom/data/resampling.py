@@ -79,7 +79,7 @@ class Resampler:
 
 
 def _bridged(values: np.ndarray, carried: np.ndarray | None) -> np.ndarray:
-    """For the filter only: a missing sample repeats the one before it, or the first there is."""
+    """Fill gaps for the filter: a missing sample repeats the one before it, or else the first one present."""
     present = ~np.isnan(values)
     if present.all():
         return values
@@ -117,16 +117,13 @@ class Interpolator:
             near = np.abs(places - np.round(places)) < 0.03 * min(1.0, self.hold * self.rate)
             places = np.where(near, np.round(places), places)
             first = np.maximum(np.ceil(places), self.made + 1)
-            end = np.minimum(
-                np.append(np.ceil(places[1:]), np.floor(places[-1]) + 1), np.ceil(places + self.hold * self.rate)
-            )
+            next_sample = np.append(np.ceil(places[1:]), np.floor(places[-1]) + 1)
+            end = np.minimum(next_sample, np.ceil(places + self.hold * self.rate))
             counts = (end - first).clip(min=0).astype(np.int64)
             check_memory("resampling", 24.0 * counts.sum() * values[..., 0].size, "check the rate of the data")
             rows_of = np.arange(len(times)).repeat(counts)
-            ticks, values = (
-                first[rows_of] + np.arange(len(rows_of)) - (counts.cumsum() - counts)[rows_of],
-                values[..., rows_of],
-            )
+            ticks = first[rows_of] + np.arange(len(rows_of)) - (counts.cumsum() - counts)[rows_of]
+            values = values[..., rows_of]
         self.made = ticks[-1] if len(ticks) else self.made
         return values, self.origin + ticks / self.rate
 

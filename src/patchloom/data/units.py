@@ -67,9 +67,8 @@ def conversion(given: str, wanted: str) -> tuple[float, float] | None:
             (scale, offset), (wanted_scale, wanted_offset) = quantity[given], quantity[wanted]
             return scale / wanted_scale, (offset - wanted_offset) / wanted_scale
     # Letter case is only spelling, unless it may tell milli from mega. A name all in capitals tells nothing.
-    prefixed = (
-        {given[:1], wanted[:1]} == {"m", "M"} and given[1:2].isalpha() and not (given.isupper() or wanted.isupper())
-    )
+    m_differs = {given[:1], wanted[:1]} == {"m", "M"} and given[1:2].isalpha()
+    prefixed = m_differs and not (given.isupper() or wanted.isupper())
     return (1.0, 0.0) if given.casefold() == wanted.casefold() and not prefixed else None
 
 

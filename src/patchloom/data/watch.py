@@ -28,7 +28,7 @@ def _longest_run(flags: np.ndarray) -> int:
 
 
 def _changes(values: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """Resampling leaves a constant with errors of rounding."""
+    """Where values differ by more than the rounding error that resampling leaves on a constant."""
     return np.abs(values - before) > 1e-12 * np.abs(values)
 
 
@@ -59,20 +59,18 @@ class SensorWatch:
             return None
         absent, ticks = np.isnan(values), np.arange(1, count + 1)
         if absent.any():
-            both = np.take_along_axis(
-                both, np.maximum.accumulate(np.where(np.isnan(both), 0, np.arange(count + 1)), -1), -1
-            )
+            last_present = np.maximum.accumulate(np.where(np.isnan(both), 0, np.arange(count + 1)), -1)
+            both = np.take_along_axis(both, last_present, -1)
         seen = ticks - absent.cumsum(-1)
         without = ticks - np.maximum.accumulate(np.where(absent, -missing, ticks), -1)
         same = seen - np.maximum.accumulate(np.where(_changes(both[..., 1:], both[..., :-1]), seen - 1, -flat), -1)
         latest[...], missing[...], flat[...] = both[..., -1:], without[..., -1:], same[..., -1:]
-        dead, stuck = (
-            run[..., every - 1 :: every] >= limit for run, limit in zip((without, same), self.limits, strict=True)
-        )
+        dead = without[..., every - 1 :: every] >= self.limits[0]
+        stuck = same[..., every - 1 :: every] >= self.limits[1]
         return np.where(dead, DEAD, STUCK * stuck) if dead.any() or stuck.any() else None
 
     def _tail_that_matters(self, values: np.ndarray, flat: np.ndarray) -> int:
-        """A converter repeats values all the time. If a sparse look finds no long run, only the newest counts."""
+        """How many of the newest samples need a full check, if a sparse one finds no long flat run; else 0."""
         hop = int(min(self.limits[1].min(), values.shape[-1], 512)) // 8
         if hop < 4 or (flat + 4 * hop >= self.limits[1]).any() or np.isnan(values.sum()):
             return 0

@@ -45,11 +45,11 @@ class Windows:
         return replace(self, samples=columns_of(self.samples, places))
 
     def evenly(self, most: int) -> "Windows":
-        """No more than so many, from all over."""
+        """At most `most` windows, evenly spaced."""
         return self[np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(np.int64)]
 
     def in_batches(self, samples: int) -> Iterator["Windows"]:
-        """Each with about so many samples."""
+        """Split into batches of about `samples` values each."""
         size = max(1, samples // (self.length * self.samples.shape[1]))
         return (self[first : first + size] for first in range(0, len(self), size))
 
@@ -116,7 +116,7 @@ class Windows:
 
 
 def columns_of(samples: np.ndarray, places: Sequence[int]) -> np.ndarray:
-    """With no copy where they are all of them."""
+    """The columns at `places`, without a copy if that is all of them."""
     return samples if list(places) == list(range(samples.shape[1])) else samples.take(places, 1)
 
 
@@ -136,9 +136,8 @@ class Corpus:
 
     def spans(self, segments: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         """Where segments, given in rows of their recordings, lie in `samples`."""
-        source, start, end = (
-            segments[column].to_numpy(np.int64, copy=True) for column in ("recording", "start", "end")
-        )
+        columns = ("recording", "start", "end")
+        source, start, end = (segments[column].to_numpy(np.int64, copy=True) for column in columns)
         moved = [signal.times is not None or signal.rate != signal.recording.rate for signal in self.signals]
         if any(moved):
             for index, rows in segments.groupby("recording").indices.items():
@@ -163,9 +162,8 @@ class Corpus:
         case = np.repeat(np.arange(len(counts)), counts)
         rank = np.arange(len(case)) - (counts.cumsum() - counts)[case]
         starts = np.minimum(start[case] + rank * hop, end[case] - length)
-        return Windows(
-            self.samples, length, starts, np.maximum(start, first)[case], np.minimum(end, last)[case], case, self.events
-        )
+        low, high = np.maximum(start, first)[case], np.minimum(end, last)[case]
+        return Windows(self.samples, length, starts, low, high, case, self.events)
 
     def forecasts(self, begin: np.ndarray, end: np.ndarray, context: int, horizon: int, hop: int) -> Windows:
         """Windows of context and target, for the targets between `begin` and `end` of each signal."""

@@ -38,7 +38,7 @@ _TROUBLES = {
 
 
 class Feed:
-    """Takes the steps that a file takes to a model, a chunk at a time, and gives each sample once it is settled.
+    """Prepares chunks for a model the way a file is prepared, and returns each sample once it can no longer change.
 
     `count` is the number of streams that run in step. `text` says that the tables were read from text.
     `first_rows` is how many rows of a large file its columns and clock are learned from.
@@ -57,11 +57,11 @@ class Feed:
         self.text, self.first_rows = text, first_rows
         self.tally = Tally(_TROUBLES)
         self._clock = Clock()
-        self._first: Table | None = None  # the rows that the layout is learned from
+        self._first: Table | None = None  # the rows that the parser is learned from
         self._parser: ChunkParser | None = None
         self._order: Reorderer | None = None
         self._holder = Holder(schema.cadences, count or 1, len(schema.channels)) if schema.slow else None
-        self._made = 0  # ticks of the model's clock
+        self._made = 0  # samples returned so far, on the model's clock
         self._nothing: Samples = np.empty((count or 1, len(schema.channels), 0)), None
         self._grid: Gridder
         self._set_rate(options.rate)
@@ -156,20 +156,16 @@ class Feed:
                 return pd.DataFrame(chunk, index=None if any(map(np.ndim, chunk.values())) else [0])
             chunk = Recording.from_arrays(chunk, ordered=False)
         main = chunk.main
-        apart = not all(len(own) == len(main) and np.all(own.times == main.times) for own in chunk.tracks)
+        apart = not all(len(track) == len(main) and np.all(track.times == main.times) for track in chunk.tracks)
         if apart and (len(chunk.tracks) - 1 > len(self.schema.slow) or main.times is None):
             raise InputError(
                 "give each channel of a live chunk its times; only those that trained as slower may differ"
             )
-        names = {
-            name: f"{name} ({unit})"
-            for name, unit in chunk.stated_units.items()
-            if name_key(f"{name} ({unit})") == name_key(name)
-        }
-        parts = [pd.DataFrame(own.values.T, own.times, own.names, copy=False) for own in chunk.tracks]
-        table = (pd.concat(parts).sort_index(kind="stable") if apart else pd.concat(parts, axis=1)).rename(
-            columns=names
-        )
+        names = {name: f"{name} ({unit})" for name, unit in chunk.stated_units.items()}
+        names = {name: with_unit for name, with_unit in names.items() if name_key(with_unit) == name_key(name)}
+        parts = [pd.DataFrame(track.values.T, track.times, track.names, copy=False) for track in chunk.tracks]
+        table = pd.concat(parts).sort_index(kind="stable") if apart else pd.concat(parts, axis=1)
+        table = table.rename(columns=names)
         if main.times is not None:
             seconds, table = table.index.to_numpy(), table.reset_index(drop=True)
             dated = chunk.clock.origin is not None
@@ -178,18 +174,15 @@ class Feed:
             raise InputError(f"the chunk is at {describe_rate(main.rate)}; open the stream with rate={main.rate:g}")
         return table if chunk.named else table.set_axis(range(table.shape[1]), axis=1)
 
-    def _set_rate(self, own: float | None, irregular: bool = False) -> None:
-        self.rate = self.schema.rate or own
-        self._grid = Gridder(own or self.rate or 1, self.rate or 1, self.longest_gap, self.schema.method, irregular)
-        if own and self.rate and not same_rate(own, self.rate) and not irregular:
-            note(f"{SOURCE}: resampled from {describe_rate(own)} to {describe_rate(self.rate)}")
+    def _set_rate(self, source_rate: float | None, irregular: bool = False) -> None:
+        rate = self.rate = self.schema.rate or source_rate
+        self._grid = Gridder(source_rate or rate or 1, rate or 1, self.longest_gap, self.schema.method, irregular)
+        if source_rate and rate and not same_rate(source_rate, rate) and not irregular:
+            note(f"{SOURCE}: resampled from {describe_rate(source_rate)} to {describe_rate(rate)}")
 
     def _adopt(self, parser: ChunkParser) -> None:
-        self._parser, self._clock, self._first = (
-            parser,
-            parser.clock,
-            replace(parser.first, cells=parser.first.cells.copy()),
-        )
+        self._parser, self._clock = parser, parser.clock
+        self._first = replace(parser.first, cells=parser.first.cells.copy())
         if parser.times or parser.rate != (self.options.rate or self.schema.rate):
             self._set_rate(parser.rate, parser.irregular)
         if parser.times:
@@ -204,7 +197,7 @@ class Feed:
     def _rows(self, table: Table) -> Samples:
         assert self._parser is not None
         values, seconds, malformed, unread = self._parser.read(table)
-        self.tally.add("malformed", malformed + sum(each.rows for each in table.account.skipped if not each.expected))
+        self.tally.add("malformed", malformed + sum(skip.rows for skip in table.account.skipped if not skip.expected))
         self.tally.add("unread", unread)
         values = self._finite(values)
         return self._untimed(values[None]) if seconds is None else self._timed(seconds, values)
@@ -217,7 +210,7 @@ class Feed:
 
     def _timed(self, seconds: np.ndarray, values: np.ndarray, last: bool = False) -> Samples:
         assert self._order is not None
-        if self._holder is not None:  # a row that holds only slow readings is no tick
+        if self._holder is not None:  # a row that holds only slow readings is not a sample of the fast clock
             alone = self._holder.are_slow_alone(values)
             slow, seconds, values = (values[None][..., alone], seconds[alone]), seconds[~alone], values[:, ~alone]
         seconds, values = self._order.push(seconds, values, last)
@@ -230,7 +223,7 @@ class Feed:
 
     def _untimed(self, values: np.ndarray) -> Samples:
         if self._holder is not None:
-            self._holder.note(values, (self._grid.count + np.arange(values.shape[-1])) / self._grid.own)
+            self._holder.note(values, (self._grid.count + np.arange(values.shape[-1])) / self._grid.source_rate)
         return self._grid.push(values, None)
 
     def state(self) -> State:
@@ -239,7 +232,7 @@ class Feed:
             "tally": np.array([self.tally[kind] for kind in _TROUBLES]),
             "lead": np.array(0.0 if self._parser is None else self._parser.lead),
         }
-        if self._first is not None:  # the layout is not stored, but learned again from these rows
+        if self._first is not None:  # the parser is not stored, but learned again from these rows
             state |= {"first": _packed(self._first), "settled": np.array(self._parser is not None)}
         for name, stage in ("order", self._order), ("holder", self._holder):
             state |= {} if stage is None else nested(name, stage.state())
@@ -251,7 +244,7 @@ class Feed:
             parser = self._learn(self._first, last=bool(state["settled"]))[0]
             self._clock, self.rate, parser.lead = parser.clock, self.schema.rate or parser.rate, float(state["lead"])
             if state["settled"]:
-                parser.times = parser.times if part("order", state) else None  # it goes on as it began
+                parser.times = parser.times if part("order", state) else None  # a stream that began untimed stays so
                 self._adopt(parser)
         self._made = int(state["made"])
         self.tally.update(dict(zip(_TROUBLES, state["tally"].tolist(), strict=False)))
@@ -263,12 +256,8 @@ class Feed:
 
 def _packed(table: Table) -> np.ndarray:
     cells = table.cells.astype({name: "str" for name, kind in table.cells.dtypes.items() if kind.kind == "O"})
-    cells.attrs = {
-        "named": table.named,
-        "text": table.stated.text,
-        "units": dict(table.stated.units),
-        "rate": table.stated.rate,
-    }
+    stated = table.stated
+    cells.attrs = {"named": table.named, "text": stated.text, "units": dict(stated.units), "rate": stated.rate}
     return as_array(cells.to_parquet())
 
 

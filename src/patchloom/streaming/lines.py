@@ -18,7 +18,7 @@ from patchloom.reading.table import Table, as_table
 from patchloom.store.state import State, as_array
 from patchloom.streaming.parsing import SOURCE
 
-_MOST_MISFITS = 100  # lines of numbers in a row that do not fit the columns
+_MOST_MISFITS = 100  # consecutive lines of numbers that may fail to fit the columns
 _CUT_OFF = re.compile(rb"(?:\d[\d.,;:|\t TZ+-]*[\d.,;:|\t-]|[-\d][\d.,;|\t-]*)?")  # what is left of a row
 
 
@@ -35,7 +35,7 @@ class LineReader:
         self._misfits = 0
 
     def read(self, content: bytes, last: bool = False) -> Iterator[Table]:
-        """The rows that these bytes complete: a table for each header that they come under. `last` ends the line."""
+        """Yield the rows that these bytes complete, a table per header. `last` ends an unfinished line."""
         lines = self._whole_lines(content + b"\n" * last)
         while True:
             if self._format is None:
@@ -64,7 +64,7 @@ class LineReader:
         return list(filter(bytes.strip, lines))
 
     def _settle(self, last: bool) -> list[bytes]:
-        """Once the head shows the format, the lines of data in it."""
+        """Find the format from the first lines, and return their lines of data; none until the format is clear."""
         lines, head = self._head, self._head[:HEAD_LINES]
         if not lines:
             return []
@@ -82,10 +82,10 @@ class LineReader:
             return []
         if not any(numeric) and len(head) < 3 and self._keys:  # a header, and then the end
             return []
-        # Only a header needs its letters right; noise in a line of numbers must not decide the encoding.
+        # Only a header's encoding matters. Noise in a line of numbers must not decide it.
         text = [
-            own if is_numeric or line.isascii() else decode_bytes(line, SOURCE)
-            for line, own, is_numeric in zip(head[:later], text, numeric, strict=False)
+            decoded if is_numeric or line.isascii() else decode_bytes(line, SOURCE)
+            for line, decoded, is_numeric in zip(head[:later], text, numeric, strict=False)
         ]
         self._format = sniff([f"{line}\n" for line in text], SOURCE)
         self._head, self._keys = head[:later], dict.fromkeys(self._format.header.names or self._keys or [""])
@@ -94,19 +94,19 @@ class LineReader:
     def _header_in(self, line: bytes, others: Iterable[str] = ()) -> bytes | None:
         """The line, if it names two of the columns or the only one. A restart may leave part of a row before it."""
         known = {name_key(name) for name in (*self._keys, *self._channels, *others) if not name.isdigit()} - {""}
-        for own in line[_CUT_OFF.match(line).end() :], line:  # type: ignore[union-attr]
-            text = own[:100_000].decode("utf-8-sig", errors="replace")
+        for candidate in line[_CUT_OFF.match(line).end() :], line:  # type: ignore[union-attr]
+            text = candidate[:100_000].decode("utf-8-sig", errors="replace")
             if known and len(_names_in(text) & known) >= min(2, len(known)) and not holds_numbers(text):
-                return own
+                return candidate
         return None
 
     def _new_header(self, lines: list[bytes]) -> int | None:
-        """Where a header other than the present one stands among the lines."""
+        """The index of the first header among the lines that differs from the present one."""
         if not isinstance(self._format, Dialect) or not lines:
             return None
         words = {re.match(rb"\w*", name_key(name).encode())[0] for name in (*self._keys, *self._channels)}  # type: ignore[index]
         words, content = {word for word in words if word and not word.isdigit()}, b"\n".join(lines).lower()
-        if not (words := {word for word in words if word in content}):  # as nearly always
+        if not (words := {word for word in words if word in content}):  # the usual case, and a fast one
             return None
         above = set(self._head[: len(self._format.above)])
         for at, line in enumerate(lines):
@@ -156,11 +156,8 @@ class LineReader:
         return as_table(cells.reindex(columns=list(self._keys)), SOURCE) if cells.size else None
 
     def state(self) -> State:
-        texts = {
-            "partial": bytes(self._partial),
-            "head": b"\n".join(self._head),
-            "keys": json.dumps(list(self._keys)).encode(),
-        }
+        keys = json.dumps(list(self._keys)).encode()
+        texts = {"partial": bytes(self._partial), "head": b"\n".join(self._head), "keys": keys}
         return {name: as_array(text) for name, text in texts.items()} | {"settled": np.array(self._format is not None)}
 
     def restore(self, state: State) -> None:

@@ -15,8 +15,8 @@ from patchloom.store.migrations import STATE_FORMAT, upgraded_stream
 from patchloom.store.state import State, nested, part, write_state
 from patchloom.streaming.feed import Feed, Samples
 
-_CHECKED_SAMPLES = 64  # the first so many are compared with the training data
-_MOST_EVENTS = 1000  # that wait to be taken
+_CHECKED_SAMPLES = 64  # this many first samples are compared with the training data
+_MOST_EVENTS = 1000  # older events are dropped if nobody takes them
 
 
 class LiveStream:
@@ -60,12 +60,9 @@ class LiveStream:
         write_state(path, self.state())
 
     def state(self) -> State:
-        parts = (
-            nested("feed", self._feed.state()) | nested("steps", self._scanner.state()) | nested("watch", self._memory)
-        )
-        return {"model": self._identity, "format": np.array(STATE_FORMAT)} | {
-            name: own.copy() for name, own in parts.items()
-        }
+        parts = nested("feed", self._feed.state()) | nested("steps", self._scanner.state())
+        copies = {name: array.copy() for name, array in (parts | nested("watch", self._memory)).items()}
+        return {"model": self._identity, "format": np.array(STATE_FORMAT)} | copies
 
     def restore(self, state: State, source: object) -> None:
         if state.get("format", 0) > STATE_FORMAT:
@@ -74,7 +71,7 @@ class LiveStream:
             raise InputError(
                 f"{source} is the state of another model, or of other stream options; remove it to start anew"
             )
-        state = {name: own.copy() for name, own in upgraded_stream(state).items()}
+        state = {name: array.copy() for name, array in upgraded_stream(state).items()}
         self._feed.restore(part("feed", state))
         self._scanner.restore(part("steps", state))
         self._memory = part("watch", state)

@@ -59,13 +59,8 @@ class Subscription:
         try:  # no message quotes the URL: whatever is wrong with it, it may hold a password
             parts = urlsplit(url, allow_fragments=False)
             host, port = parts.hostname, parts.port or {"mqtt": 1883, "mqtts": 8883}[parts.scheme]
-            if (
-                parts.scheme not in ("mqtt", "mqtts")
-                or not host
-                or not parts.path[1:]
-                or parts.query
-                or "@" in parts.path
-            ):
+            has_topic = parts.path[1:] and not parts.query and "@" not in parts.path
+            if parts.scheme not in ("mqtt", "mqtts") or not host or not has_topic:
                 raise ValueError
         except (ValueError, KeyError):
             raise InputError(
@@ -76,7 +71,7 @@ class Subscription:
         session = session or {}
         self._earlier = [topic for topic in session.get("topics", ()) if topic and topic != self.topic]
         self._taken: list[Receipt] = []  # since the last save
-        # Those that the broker may send again, although they have been used or are in the queue.
+        # Receipts of messages that the broker may send again, although they were used or are in the queue.
         self._used = [(number, checksum) for number, checksum in session.get("receipts", ())]
         self._held, self._saving = set(self._used), list[Receipt]()
         self._matches = mqtt.topic_matches_sub
@@ -106,9 +101,8 @@ class Subscription:
         try:
             client.connect(host, port, keepalive=15, clean_start=False, properties=self._session)
         except (OSError, ValueError) as error:
-            raise InputError(
-                f"cannot reach the broker at {self.broker}: {getattr(error, 'strerror', None) or error}"
-            ) from None
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"cannot reach the broker at {self.broker}: {cause}") from None
         client.loop_start()
         if not self._answered.wait(_PATIENCE) or self._refusal:
             list(self.close())
@@ -134,10 +128,8 @@ class Subscription:
             self._refuse(f"refused the topic {self.topic}: {reasons[0]}")
         else:
             self._answered.set()
-            note(
-                f"listening to {self.topic} at {self.broker}"
-                + (f" again ({lost})" if (lost := self.tally["lost"]) else "")
-            )
+            lost = self.tally["lost"]
+            note(f"listening to {self.topic} at {self.broker}" + (f" again ({lost})" if lost else ""))
 
     def _refuse(self, cause: str) -> None:
         if self._answered.is_set():
@@ -150,12 +142,9 @@ class Subscription:
             self.tally.add("lost")
 
     def _on_message(self, client: Any, userdata: Any, message: Any) -> None:
-        payload = message.payload
-        receipt = (
-            (message.mid, zlib.crc32(payload, zlib.crc32(message.topic.encode())))
-            if self._lasting and message.qos
-            else None
-        )
+        payload, receipt = message.payload, None
+        if self._lasting and message.qos:
+            receipt = message.mid, zlib.crc32(payload, zlib.crc32(message.topic.encode()))
         with self._changed:
             if len(payload) > MAX_LINE_BYTES:
                 self.tally.add("large")
@@ -193,7 +182,7 @@ class Subscription:
         for number, _ in dict.fromkeys(self._saving):
             self._client.ack(number, 1)
         with self._changed:
-            self._held = {*self._used, *self._taken, *(own.receipt for own in self._messages if own.receipt)}
+            self._held = {*self._used, *self._taken, *(queued.receipt for queued in self._messages if queued.receipt)}
 
     def take(self, timeout: float) -> dict[str, bytes]:
         """For each topic, the messages that have come, as lines."""
@@ -224,6 +213,6 @@ def _size(payload: bytes | None) -> int:
 def _as_lines(payload: bytes) -> bytes:
     """One JSON value spread over several lines becomes one line."""
     text = payload.strip()
-    return (
-        text.replace(b"\n", b" ").replace(b"\r", b" ") if text[1:2] in (b"\n", b"\r") and text[:1] in b"{[" else text
-    ) + b"\n"
+    if text[1:2] in (b"\n", b"\r") and text[:1] in b"{[":
+        text = text.replace(b"\n", b" ").replace(b"\r", b" ")
+    return text + b"\n"

@@ -1,4 +1,4 @@
-"""Reading the tables of a live source. Its first rows go through the steps that a file's do, and later rows follow."""
+"""Parse the tables of a live source. Its first rows are read as a file is, and later rows the same way."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -25,8 +25,8 @@ from patchloom.reading.timing.ordering import LEAST_RUN, Ticking
 from patchloom.reading.wide import channel_names, readings_in
 
 SOURCE = "the stream"
-_FIRST_ROWS = 64  # settle any layout, unless they share a few coarse timestamps
-_FEW_ROWS = 8  # settle a clock that ticks as the model's does
+_FIRST_ROWS = 64  # enough to learn the columns and the clock, unless the timestamps are very coarse
+_FEW_ROWS = 8  # enough if the clock is steady at the expected rate
 _MOST_ROWS = 2**18
 
 
@@ -44,11 +44,11 @@ class _Columns(NamedTuple):
     units: list[str | None]
     scale: np.ndarray
     offset: np.ndarray
-    renamed: dict[str, str]  # other columns that are needed, where they are now spelled otherwise
+    renamed: dict[str, str]  # time and device columns that this header spells differently
 
 
 class ChunkParser:
-    """With `text`, rows come from a logger: it may write sentinels, and a column that it drops is a dead sensor."""
+    """Reads chunks as the `first` was. With `text`, sentinels and dropped columns are taken as missing values."""
 
     def __init__(self, first: Table, schema: Schema, options: ReadOptions, text: bool) -> None:
         self.first, self.schema, self.options, self.text = first, schema, options, text
@@ -72,8 +72,9 @@ class ChunkParser:
         self._sentinels = [sentinels_below(bounds) if text and options.missing is None else [] for bounds in usual]
 
         self.times, self.clock, self.rate = roles.times, Clock(), known_rate(first, options)
-        self.tick: float | None = None  # of timestamps that are coarser than the rows
-        self.irregular, self.lead = False, 0.0  # the latter as in `refined`
+        self.tick: float | None = None  # the resolution of timestamps that are coarser than the rows
+        self.irregular = False
+        self.lead = 0.0  # seconds by which coarse dates are ahead of the finer clock beside them
         if self.times is not None:
             self._readable = np.flatnonzero(pd.notna(roles.instants))
             if not len(self._readable):
@@ -100,12 +101,9 @@ class ChunkParser:
             parser = cls(first.rows(slice(rows)), schema, options, text)
         if len(first) < _FIRST_ROWS and not last:
             return parser, False
-        if (
-            parser.times is not None
-            and parser.times.columns.finer is None
-            and len(pd.unique(parser.roles.instants)) < 4
-        ):
-            instants = np.asarray(parser.times.instants(first.cells))
+        times = parser.times
+        if times is not None and times.columns.finer is None and len(pd.unique(parser.roles.instants)) < 4:
+            instants = np.asarray(times.instants(first.cells))
             ticks = np.flatnonzero(instants[1:] != instants[:-1])  # the rate shows only in whole ticks
             if len(ticks) < 3 and len(first) < _MOST_ROWS and not last:
                 return parser, False
@@ -143,39 +141,40 @@ class ChunkParser:
             raise InputError(f"{table.source} has its newest row first, so it cannot be followed; sort it by time")
         with collected_notes():  # a stream counts and reports its own disorder
             clock, order, rate = read_clock(table, self.times, instants, values, self.options)
-        expected, steps = self.rate, np.diff(order.seconds)
+        expected, intervals = self.rate, np.diff(order.seconds)
         self.irregular = is_irregular(order.seconds, rate)
-        if rate and expected and len(steps):
-            # A few rows with jitter cannot fix a rate closely: it is another only if jitter cannot explain it.
-            jitter = np.abs(steps * rate - np.round(steps * rate))
-            rate = expected if same_rate(rate, expected, 4 * np.median(jitter) / len(steps) ** 0.5) else rate
+        if rate and expected and len(intervals):
+            # A few jittery rows give only a rough rate, so the expected one stands if jitter explains the difference.
+            jitter = np.abs(intervals * rate - np.round(intervals * rate))
+            rate = expected if same_rate(rate, expected, 4 * np.median(jitter) / len(intervals) ** 0.5) else rate
         self.clock, self.rate, self.tick = replace(clock, setbacks=()), rate, order.tick
 
     def _columns_of(self, table: Table) -> _Columns:
-        """Columns go by name, whatever their order, so a header may change."""
+        """Find the model's channels by name, so that a new header may reorder them."""
         names = table.names
         if (key := (*names, *table.stated.units.items())) in self._headers:
             return self._headers[key]
         alike = {name_key(name): name for name in names}
         found = [find_column(name, names) or alike.get(name_key(name)) for name in self.columns]
         times = [] if self.roles.times is None else self.roles.times.columns.used
-        absent = [name for name, own in zip(self.columns, found, strict=True) if own is None]
+        absent = [name for name, column in zip(self.columns, found, strict=True) if column is None]
         if (self.text or self.schema.slow) and any(found):  # a chunk need not hold every sensor
             absent = []
         if absent := absent + [name for name in times if find_column(name, names) is None]:
             raise InputError(f"{table.source} has no column {listed(absent)}; it has {listed(names)}")
         if any(table.unit(str(find_column(name, names))) not in (None, self.first.unit(name)) for name in times):
             raise InputError(f"{table.source} changed the unit of {listed(times)}; start it anew")
-        units = [(own and table.unit(own)) or cells for own, cells in zip(found, self._cell_units, strict=True)]
-        each = zip(self.columns, units, self.schema.units, strict=True)
-        scale, offset = np.transpose([required_conversion(f"{name} of {table.source}", *pair) for name, *pair in each])
+        units = [(name and table.unit(name)) or unit for name, unit in zip(found, self._cell_units, strict=True)]
+        triples = zip(self.columns, units, self.schema.units, strict=True)
+        factors = [required_conversion(f"{name} of {table.source}", given, wanted) for name, given, wanted in triples]
+        scale, offset = np.transpose(factors)
         needed = [*times, *self.devices]
-        renamed = {own: name for name in needed if (own := find_column(name, names)) and own != name}
+        renamed = {column: name for name in needed if (column := find_column(name, names)) and column != name}
         self._headers = {key: _Columns(found, units, scale, offset, renamed)}
         return self._headers[key]
 
     def _values(self, table: Table) -> tuple[np.ndarray, np.ndarray]:
-        """Also where a cell holds no number."""
+        """The (channels, time) values in the model's units, and a mask of the cells that held no number."""
         found = self._columns_of(table)
         values, unread = np.full((len(found.names), len(table)), np.nan), np.zeros((len(found.names), len(table)), bool)
         for row, (name, unit) in enumerate(zip(found.names, found.units, strict=True)):

@@ -9,8 +9,8 @@ from patchloom.feedback import Tally
 from patchloom.reading.timing.ordering import BREAK_STEPS, LEAST_RUN, Ticking, known_leads, spread_out, starts_again
 from patchloom.store.state import State
 
-_REMEMBERED = 2048  # rows, by which those that are sent again are known
-_SETBACKS = 16  # the latest, which rows may still be waiting on
+_REMEMBERED = 2048  # rows kept in the history, to recognise those that are sent again
+_SETBACKS = 16  # how many of the latest are kept, since waiting rows may still need them
 
 
 class Reorderer:
@@ -32,8 +32,9 @@ class Reorderer:
         empty = np.empty((1 + channels, 0))
         self.previous = empty  # the last row that came, as written
         self.open_tick, self.tick_before = empty, np.nan  # rows under a coarse timestamp that more may share
-        self.waiting, self.behind = empty, empty  # after a hole, in order of arrival; and from the past
-        self.history = np.empty((2, 0))  # seconds and checksums of some rows sent, ever fewer of the older
+        self.waiting = empty  # rows after a hole, in order of arrival
+        self.behind = empty  # rows older than the last one sent
+        self.history = np.empty((2, 0))  # seconds and checksums of rows sent, sparser for older ones
 
     def __len__(self) -> int:
         """The rows that are held back and will be sent."""
@@ -42,11 +43,11 @@ class Reorderer:
     def push(self, seconds: np.ndarray, values: np.ndarray, last: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The rows that are now settled, in order. `last` settles them all."""
         rows = self._unwrapped(np.vstack([seconds, values]))
-        rows = rows if self.tick is None else self._spread(rows, last)
+        rows = rows if self.tick is None else self._spaced_out(rows, last)
         parts, lead = [], self.lead
         for run in np.split(rows, np.flatnonzero(np.diff(rows[0]) < -self.allowance / self.rate) + 1, 1):
             run[0] += self.lead - lead
-            parts.append(self._in_order(self._less_past(run)))
+            parts.append(self._in_order(self._without_past(run)))
         self.open_tick[0] += self.lead - lead
         if last:
             self._drop_behind()
@@ -58,12 +59,12 @@ class Reorderer:
     def _unwrapped(self, rows: np.ndarray) -> np.ndarray:
         if not rows.size:
             return rows
-        both, step = np.concatenate([self.previous, rows], 1), self.tick or 1 / self.rate
-        self.previous, steps = rows[:, -1:].copy(), np.diff(both[0])
-        if ((steps > 0) & (steps < 10 * step)).all():
+        both, period = np.concatenate([self.previous, rows], 1), self.tick or 1 / self.rate
+        self.previous, intervals = rows[:, -1:].copy(), np.diff(both[0])
+        if ((intervals > 0) & (intervals < 10 * period)).all():
             rows[0] += self.lead
             return rows
-        leads = known_leads(both[0], both[1:], step, self.ticking)[-rows.shape[1] :]
+        leads = known_leads(both[0], both[1:], period, self.ticking)[-rows.shape[1] :]
         rows[0] += self.lead + leads
         jumps, self.lead = np.diff(leads, prepend=0), self.lead + leads[-1]
         for row in np.flatnonzero(jumps) if self.clock.origin is not None else ():
@@ -74,24 +75,22 @@ class Reorderer:
         earlier = self.clock.setbacks[-_SETBACKS:]
         self.clock = replace(self.clock, setbacks=(*earlier, (second, jump + (earlier[-1][1] if earlier else 0))))
 
-    def _spread(self, rows: np.ndarray, last: bool) -> np.ndarray:
+    def _spaced_out(self, rows: np.ndarray, last: bool) -> np.ndarray:
         assert self.tick is not None
         rows = np.concatenate([self.open_tick, rows], 1)
         closed = rows.shape[1] if last else 1 + int(np.flatnonzero(np.diff(rows[0])).max(initial=-1))
         rows, self.open_tick = rows[:, :closed], rows[:, closed:].copy()
-        if (surplus := self.open_tick.shape[1] - round(3 * self.tick * self.rate) - LEAST_RUN) > 0:  # the clock stands
+        if (surplus := self.open_tick.shape[1] - round(3 * self.tick * self.rate) - LEAST_RUN) > 0:  # a stuck clock
             self.tally.add("late", surplus)
             self.open_tick = self.open_tick[:, :-surplus]
         if closed:
-            before, after = (
-                None if np.isnan(self.tick_before) else self.tick_before,
-                next(iter(self.open_tick[0]), None),
-            )
+            before = None if np.isnan(self.tick_before) else self.tick_before
+            after = next(iter(self.open_tick[0]), None)
             self.tick_before, rows[0] = rows[0, -1], spread_out(rows[0], self.tick, self.rate, before, after)
         return rows
 
-    def _less_past(self, run: np.ndarray) -> np.ndarray:
-        """A run of rows, less those at its start that lie before the last one sent; or moved on, after a setback."""
+    def _without_past(self, run: np.ndarray) -> np.ndarray:
+        """Hold back the leading rows that are older than the last one sent, or shift them if the clock was set back."""
         if self.last is None or not run.size:
             return run
         ahead = run[0] > self.last + 1e-3 / self.rate
@@ -102,7 +101,7 @@ class Reorderer:
             self.behind = np.concatenate([self.behind, run[:, :count]], 1)
             if self._was_set_back():
                 return self._follow(np.concatenate([self.behind, run[:, count:]], 1))
-            if self.replaying:  # the last stays, to show where the replay has got to
+            if self.replaying:  # the last row is kept, to show how far the replay has come
                 self.tally.add("late", self.behind.shape[1] - 1)
                 self.behind = self.behind[:, -1:]
         if count < len(ahead):
@@ -114,7 +113,7 @@ class Reorderer:
         self.behind, self.replaying = self.behind[:, :0], False
 
     def _was_set_back(self) -> bool:
-        """New values at times that have had their rows settle it within 3 seconds. Other rows get 10 to prove late."""
+        """Decide after 3 seconds of new values at times already sent, or after 10 seconds of other old rows."""
         if self.replaying:
             return False
         rows = self.behind[:, : max(LEAST_RUN, round(10 * self.rate))]
@@ -145,7 +144,7 @@ class Reorderer:
         times, patience = rows[0], self.allowance / self.rate
         if not len(times):
             return rows
-        if self.last is None:  # the middle of three survives one wild timestamp
+        if self.last is None:  # the median of three is safe from one wild timestamp
             usable = times >= np.sort(times[:3])[(len(times[:3]) - 1) // 2] - patience
         else:
             usable = times > self.last + 1e-3 / self.rate
@@ -154,8 +153,8 @@ class Reorderer:
         self.tally.add("late", len(times) - len(ordered))
         places = places[firsts]
 
-        steps = np.diff(ordered, prepend=ordered[:1] if self.last is None else self.last)
-        holes = np.flatnonzero(steps * self.rate > GAP_STEPS)
+        intervals = np.diff(ordered, prepend=ordered[:1] if self.last is None else self.last)
+        holes = np.flatnonzero(intervals * self.rate > GAP_STEPS)
         holes = holes[holes >= len(places) - self.allowance]
         sent, waiting = np.split(places, [holes[0] if len(holes) else len(places)])
         if len(sent):  # a row far ahead of the rows that came after it has a wild timestamp
@@ -169,8 +168,8 @@ class Reorderer:
         if not rows.size:
             return rows
         every = max(1, round(self.rate / 2))
-        if (some := rows[:, -self.sent % every :: every]).size:
-            self.history = np.concatenate([self.history, [some[0], _checksums(some)]], 1)
+        if (sample := rows[:, -self.sent % every :: every]).size:
+            self.history = np.concatenate([self.history, [sample[0], _checksums(sample)]], 1)
             while (older := self.history.shape[1] - _REMEMBERED // 2) > _REMEMBERED // 2:
                 self.history = np.delete(self.history, slice(1, older, 2), 1)
         self.last, self.sent = float(rows[0, -1]), self.sent + rows.shape[1]
@@ -192,7 +191,7 @@ class Reorderer:
 
 
 def _checksums(rows: np.ndarray) -> np.ndarray:
-    """Of each row's values. They go by float32, so that a row is known again in another spelling."""
+    """A checksum of each row's values, taken in float32 so that it does not depend on how they were written."""
     with np.errstate(over="ignore"):
         bits = np.where(np.isnan(rows[1:]), np.inf, rows[1:]).astype(np.float32).view(np.uint32).astype(np.uint64)
     return (bits * np.arange(1, 2 * len(bits), 2, dtype=np.uint64)[:, None]).sum(0).astype(np.float64)

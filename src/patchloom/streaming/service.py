@@ -30,13 +30,13 @@ class Source(Protocol):
         """What has come but was not taken."""
 
     def save_after(self) -> float:
-        """The seconds from one save to the next that suit it now."""
+        """How many seconds should now pass between saves."""
 
     def session(self) -> dict[str, Any]:
         """What a later run needs in order to go on after the bytes taken so far."""
 
     def on_saved(self) -> None:
-        """All that was taken is in the state now."""
+        """Called once everything taken so far is in the saved state."""
 
     def carries(self, topic: str) -> bool: ...
 
@@ -53,7 +53,7 @@ class Service:
     def __init__(self, open_stream: Callable[[], LiveStream], state: Path | None, silence: float) -> None:
         self._open, self._state, self._silence = open_stream, state, silence
         self._topics: dict[str, _Topic] = {}
-        self._nobody = _Topic(open_stream())  # stands for the source until a topic speaks
+        self._nobody = _Topic(open_stream())  # reports silence until the first topic arrives
         self.tally = Tally({"unusable": "chunks did not fit the model, and were skipped"})
         self.identity = f"patchloom-{secrets.token_hex(6)}"  # lasts as long as the state file
         self.session: dict[str, Any] = {}
@@ -82,13 +82,13 @@ class Service:
                     write(report)
                 if time.monotonic() - saved > max(source.save_after(), 4 * cost):
                     saved, cost = time.monotonic(), self._save(source)
-            self._save(source)  # while the source can still hear of it
+            self._save(source)  # before closing, so that the source can still acknowledge messages
             for blocks in rest:
                 self._handle(blocks, write)
             for name, topic in self._topics.items():
                 if source.ended or self._state is None:
                     self._push(name, topic, b"", write, last=source.ended)
-                if self._state is None:  # with a state the stream goes on, so rows that wait for late ones keep waiting
+                if self._state is None:  # with a state file, rows that wait for late ones wait for the next run
                     self._write(name, topic.live.flush(), write)
         except InputError:
             if any(topic.live.received for topic in self._topics.values()):
@@ -108,7 +108,7 @@ class Service:
                 self._topics[name] = topic
                 self._push(name, topic, content, write)
             except InputError as error:
-                if not name:  # a pipe has one writer, who must hear of it; a broker has many
+                if not name:  # a pipe's one writer must get the error; a broker's other topics go on
                     raise
                 if self.tally["unusable"] < 10:
                     note(f"{name}: {error}")
@@ -137,7 +137,7 @@ class Service:
         for name, topic in (self._topics or {"": self._nobody}).items():
             if now - topic.reported >= self._silence:
                 topic.reported, heard = now, not name or source.carries(name)
-                # A topic of an earlier run stands for the source only while no other speaks.
+                # A topic saved by an earlier run reports silence only while no subscribed topic has arrived.
                 if heard or not any(map(source.carries, self._topics)):
                     report = {"topic": name} if name and heard else {}
                     yield pd.DataFrame([report | {"event": "silent", "seconds": round(now - topic.heard, 1)}])
