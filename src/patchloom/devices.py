@@ -37,7 +37,7 @@ def _gpu_works() -> bool:
 
 @cache
 def _failure(device: str) -> str | None:
-    """torch finds any card, even one that is too old or too new for its kernels."""
+    """Why torch cannot run on a device, if it cannot. It lists even cards that its kernels do not support."""
     try:
         ones = torch.ones(2, 2, device=device)
         (ones @ ones).sum().item()
@@ -68,7 +68,7 @@ def idle_cores() -> int | None:
     """
     if torch.get_num_threads() == 1:
         return None
-    # A quiet spell since the last look settles it. Else it is worth the wait for a second look.
+    # If the cores were idle since the last call, that is enough. Otherwise measure again over a short pause.
     for pause in 0, 0.06:
         time.sleep(pause)
         before, now = _readings[0], _reading()
@@ -84,7 +84,7 @@ def _reading() -> tuple[float, float]:
     """The clock, and the seconds that this process's cores have spent idle or on it."""
     times = psutil.cpu_times(percpu=True)
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
-    idle = sum(own.idle + getattr(own, "iowait", 0) for core, own in enumerate(times) if core in allowed)
+    idle = sum(cpu.idle + getattr(cpu, "iowait", 0) for core, cpu in enumerate(times) if core in allowed)
     return time.monotonic(), idle + time.process_time()
 
 

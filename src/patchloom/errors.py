@@ -74,7 +74,7 @@ def available_memory() -> int:
         used = process.memory_info()
         for limit, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
             room += [most - taken] if (most := process.rlimit(limit)[0]) >= 0 else []
-    # Of a control group, in versions 2 and 1. The files that it caches give way, so they do not count.
+    # The container's limit, in cgroup v2 and v1. Cached files can be evicted, so they do not count as used.
     for folder, name, key in ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"):
         with suppress(OSError, ValueError, KeyError):
             counts = dict(line.split() for line in (CGROUP / folder / "memory.stat").read_text().splitlines())

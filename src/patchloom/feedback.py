@@ -26,7 +26,7 @@ def note(message: str, kind: str = "") -> None:
 
 @contextmanager
 def collected_notes() -> Iterator[list[str]]:
-    """On a worker, whose log the user does not see."""
+    """Collect notes instead of logging them, as on a worker whose log the user does not see."""
     token = _collected.set(notes := list[str]())
     try:
         yield notes

@@ -40,15 +40,13 @@ class Attention(nn.Module):
                 part.reshape(batch, count, self.heads, self.head_width).transpose(1, 2)  # (B, heads, N, head_width)
                 for part in self.qkv(x).chunk(3, -1)
             )
-        else:  # in one piece, since a live step is paid for by the operation
+        else:  # queries and keys rotate together, since a live step's cost is its number of operations
             parts = self.qkv(x).view(batch, count, 3, self.heads, self.head_width).permute(2, 0, 3, 1, 4)
             (query, key), value = rotate(parts[:2], turns).unbind(), parts[2]
         if band is not None:
             if cache is not None:
-                key, value = (
-                    cache.extend(f"keys.{layer}", key, band - 1),
-                    cache.extend(f"values.{layer}", value, band - 1),
-                )
+                key = cache.extend(f"keys.{layer}", key, band - 1)
+                value = cache.extend(f"values.{layer}", value, band - 1)
             mixed = _banded(query, key, value, visible, band)
         else:
             query = query if keep is None else query[:, :, :keep]

@@ -50,7 +50,7 @@ class Cache:
         buffer, start, end = self._rings[name]
         count = new.shape[-2]
         if end + count > buffer.shape[-2]:
-            # The rows move to a new buffer once in many steps, so each step reads one slice and copies only its own.
+            # Rows move to a new buffer only now and then, so most calls copy just the new rows.
             past = buffer[..., start:end, :]
             buffer = new.new_empty((*new.shape[:-2], end - start + count + max(32, keep // 4), new.shape[-1]))
             start, end = 0, end - start

@@ -49,14 +49,14 @@ def _linears(network: nn.Module) -> dict[str, nn.Linear]:
 
 
 def measure_ranges(network: nn.Module, run: Callable[[], object]) -> dict[str, Tensor]:
-    """Of the inputs of every linear layer, while `run` passes one batch through the network."""
+    """The input ranges of every linear layer, measured while `run` passes one batch through the network."""
     ranges, names = {}, {linear: RANGES + name for name, linear in _linears(network).items()}
 
     def on_input(linear: nn.Linear, inputs: tuple[Tensor, ...]) -> None:
         x = inputs[0].flatten(0, -2)
         (low, high), mean = x.aminmax(dim=0), x.mean(0)
-        # Clipping costs far more than rounding, and an input that was quiet on these photos may speak on the next.
-        # So each gets the room of the widest twentieth, and then some.
+        # Clipping costs far more than rounding, and an input that is small on these photos may be large on others.
+        # So each range is at least the 95th percentile of all ranges, plus a 20% margin.
         sides = (1.2 * side.clamp(min=abs(float(side.quantile(0.95))) + 1e-12) for side in (mean - low, high - mean))
         ranges[names[linear]] = torch.stack([mean, *sides])
 

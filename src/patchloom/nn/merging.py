@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_TRUSTED_FROM = 1 / 3  # of the depth: before it, the class token's attention says little and counts for less
+_TRUSTED_FROM = 1 / 3  # share of the depth before which the class token's attention is given less weight
 
 
 class Merger:
@@ -55,9 +55,10 @@ class Merger:
         home = _rows(_rows(likeness, stay).transpose(1, 2), leave).argmax(-1)
         joins = (home[:, None] == torch.arange(kept - 1, device=x.device)[:, None]).float()  # (B, stay, leave)
         size = torch.ones_like(importance) if self.size is None else self.size[:, 1:]
-        weights, own = joins * importance.gather(1, leave)[:, None], importance.gather(1, stay).unsqueeze(-1)
-        total = own + weights.sum(-1, keepdim=True)
-        merged = _rows(x, stay + 1) * (own / total) + (weights / total).to(x.dtype) @ _rows(x, leave + 1)
+        weights = joins * importance.gather(1, leave)[:, None]
+        stay_weight = importance.gather(1, stay).unsqueeze(-1)
+        total = stay_weight + weights.sum(-1, keepdim=True)
+        merged = _rows(x, stay + 1) * (stay_weight / total) + (weights / total).to(x.dtype) @ _rows(x, leave + 1)
         size = size.gather(1, stay) + (joins * size.gather(1, leave)[:, None]).sum(-1)
         self.size, self.count = functional.pad(size, (1, 0), value=1.0), kept
         return torch.cat([x[:, :1], merged.to(x.dtype)], 1)

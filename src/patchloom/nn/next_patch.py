@@ -21,15 +21,15 @@ _MOST_BANDS = 12
 class Surprise(NamedTuple):
     """For each patch of each channel, (B, C, N, ...)."""
 
-    error: Tensor  # what came less what was predicted: P standardised samples (0 where missing), then log band powers
+    error: Tensor  # actual minus predicted: P standardised samples (0 where missing), then log band powers
     moments: Moments  # what normalisation took away
 
 
 class NextPatchTransformer(nn.Module):
     """Predicts each patch's samples and spectrum from the patches before it.
 
-    The input is (B, C, L), with each channel's short-term spread near 1. The spectrum is predicted too because a
-    noisy machine's samples cannot be, while the colour of its noise can.
+    The input is (B, C, L), with each channel's short-term standard deviation near 1. The spectrum is predicted too,
+    because a noisy machine's samples are unpredictable while the spectrum of its noise is not.
 
     >>> NextPatchTransformer(channels=2, patch=16)(torch.randn(4, 2, 160)).error.shape
     torch.Size([4, 2, 10, 24])
@@ -74,16 +74,13 @@ class NextPatchTransformer(nn.Module):
         summary = torch.cat([log_power, moments.share.to(log_power.dtype)], -1)
 
         if self.fused > 1:  # (B, C, N, ·) -> (B, 1, N, D)
-            tokens = (self.shape.project(standard.transpose(1, 2)) + self.summary(summary.transpose(1, 2).flatten(2)))[
-                :, None
-            ]
+            tokens = self.shape.project(standard.transpose(1, 2)) + self.summary(summary.transpose(1, 2).flatten(2))
+            tokens, source = tokens[:, None], None
             filled = None if mask is None else mask.any(-1).any(1, keepdim=True)
         else:
             tokens = self.shape.project(standard.unsqueeze(-2)) + self.summary(summary)
             filled = None if mask is None else mask.any(-1)
-        if self.fused > 1:
-            source = None
-        elif source is None:
+        if self.fused == 1 and source is None:
             source = torch.arange(x.shape[1], device=x.device).unsqueeze(-1)
         encoded = self.encoder.over_channels(self.sensor_positions(Tokens(tokens, time, source, filled)), False, cache)
         coming = self.head(encoded.values)

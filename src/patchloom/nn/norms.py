@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from patchloom.nn.cache import Cache, with_past
 
-LIMIT = 50.0  # in spreads: a wild sample stays finite, and cannot swamp its neighbours
+LIMIT = 50.0  # in standard deviations: a wild sample stays finite, and cannot swamp its neighbours
 
 
 class Statistics(NamedTuple):
@@ -64,11 +64,11 @@ class RevIN(nn.Module):
             mean = anchor + masked_mean(x - anchor, mask)
         deviation = x - mean if mask is None else (x - mean).masked_fill(~mask, 0)
         with torch.no_grad():
-            spread = masked_mean(deviation.square(), mask).sqrt()
-        standard = deviation / spread.masked_fill(spread == 0, 1)
+            std = masked_mean(deviation.square(), mask).sqrt()
+        standard = deviation / std.masked_fill(std == 0, 1)
         if mask is None:
-            return standard, Statistics(mean, spread)
-        return standard.masked_fill(~mask, torch.nan), Statistics(mean.where(mean.isfinite(), torch.nan), spread)
+            return standard, Statistics(mean, std)
+        return standard.masked_fill(~mask, torch.nan), Statistics(mean.where(mean.isfinite(), torch.nan), std)
 
     def restore(self, standard: Tensor, statistics: Statistics) -> Tensor:
         return standard * statistics.spread + statistics.mean
@@ -85,8 +85,8 @@ class Moments(NamedTuple):
 class RunningNorm(nn.Module):
     """Standardises each patch by the `memory` patches before it, the recent ones counting most.
 
-    The memory is finite, so a wild sample is wholly forgotten. No spread counts as less than `floor`, in the input's
-    units, so a quiet spell does not make what follows it enormous. Pass float64, scaled to a spread near 1.
+    The memory is finite, so a wild sample is wholly forgotten. The standard deviation is at least `floor`, in the
+    input's units, so a quiet spell does not blow up what follows. Pass float64, scaled to a standard deviation near 1.
     """
 
     weights: Tensor
@@ -111,6 +111,6 @@ class RunningNorm(nn.Module):
         recent = with_past(cache, "moments", sums, len(self.weights) - 1, 0.0).unfold(-2, len(self.weights), 1)
         totals = (recent * self.weights.to(sums.dtype)).sum(-1)  # ONNX Runtime gets this wrong as a product
         level, power = (totals[..., 1:] / totals[..., :1].clamp(min=1e-20)).split(1, -1)
-        spread = power.addcmul(level, level, value=-1).clamp(min=self.floor**2).sqrt()
-        standard = ((patches - level) / spread).clamp(-LIMIT, LIMIT)
+        std = power.addcmul(level, level, value=-1).clamp(min=self.floor**2).sqrt()
+        standard = ((patches - level) / std).clamp(-LIMIT, LIMIT)
         return standard if mask is None else standard * mask, Moments(share, mean, variance)

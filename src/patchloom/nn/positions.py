@@ -12,7 +12,7 @@ from patchloom.nn.tokens import Tokens
 
 
 def small_random(*shape: int) -> nn.Parameter:
-    return nn.Parameter(nn.init.uniform_(torch.empty(shape), -0.035, 0.035))  # a spread of 0.02
+    return nn.Parameter(nn.init.uniform_(torch.empty(shape), -0.035, 0.035))  # a standard deviation of 0.02
 
 
 class TimePositions(nn.Module):

@@ -16,10 +16,8 @@ class Tokens(NamedTuple):
     def reshape(self, *leading: int) -> "Tokens":
         """The same tokens with other leading axes: (B, C, N) to (B·C, N) or to (B, C·N), say."""
         shape = self.values.shape
-        time, source, mask = (
-            None if field is None else field.expand(shape[:-1]).reshape(leading) for field in self[1:]
-        )
-        return Tokens(self.values.reshape(*leading, shape[-1]), time, source, mask)
+        fields = (None if field is None else field.expand(shape[:-1]).reshape(leading) for field in self[1:])
+        return Tokens(self.values.reshape(*leading, shape[-1]), *fields)
 
     def mean(self) -> Tensor:
         """The average of the tokens that hold data: (..., D)."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_GRAPH_BATCHES = (1, 8)  # up to here, launching the kernels takes longer than running them
+_GRAPH_BATCHES = (1, 8)  # up to these sizes, launching the kernels takes longer than running them
 
 
 class OnProcessor:

@@ -68,12 +68,10 @@ class Graph:
             note("compiling the model for this processor, once")
             network = module()
             graph = compiled(network, 1)
-            if batch > 1:  # kept only where it gives the very bits that one input alone gives
-                together, noise = (
-                    compiled(network, batch),
-                    np.random.default_rng(0).integers(256, size=(batch, *shape), dtype=np.uint8),
-                )
-                alone = np.concatenate([graph(each[None])[0] for each in noise])
+            if batch > 1:  # the batched graph is kept only if its output is bit-identical to the single one's
+                together = compiled(network, batch)
+                noise = np.random.default_rng(0).integers(256, size=(batch, *shape), dtype=np.uint8)
+                alone = np.concatenate([graph(image[None])[0] for image in noise])
                 graph = together if np.array_equal(together(noise)[0], alone) else graph
             return graph.export_model().getvalue()
 
@@ -83,10 +81,9 @@ class Graph:
             machine = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
             key = identity, shape, batch, settings, machine, openvino.__version__, _definition()
             blob = cached_file(repr(key), build)
-            # Mapped, not read: the graph keeps pointing into it.
-            self._blob = (
-                blob if isinstance(blob, bytes) else openvino.Tensor(np.memmap(blob, mode="c"), shared_memory=True)
-            )
+            if not isinstance(blob, bytes):  # mapped, not read: the graph keeps pointing into it
+                blob = openvino.Tensor(np.memmap(blob, mode="c"), shared_memory=True)
+            self._blob = blob
             self._compiled = core.import_model(self._blob, "CPU", settings)
         self.batch: int = self._compiled.input().shape[0]
         # One thread more than the graph has streams: it decodes while they compute.

@@ -20,7 +20,7 @@ PARTIAL = ".partial-"
 def check_writable(target: Path) -> None:
     """Refuse, before any work, a target whose folder cannot be written."""
     folder = next(path for path in (target.absolute(), *target.absolute().parents) if os.path.lexists(path))
-    # One open, since tempfile on Windows takes a refusal for a name in use and tries on for hours.
+    # A single open, since tempfile on Windows takes a refusal for a name clash and retries for hours.
     probe = _draft_in(folder.parent if folder == target.absolute() and folder.is_file() else folder)
     try:
         probe.open("xb").close()
@@ -44,7 +44,7 @@ def publishing(target: Path) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
-    except OSError as error:  # which would name the draft, or nothing
+    except OSError as error:  # the error would name the draft, or no file at all
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(error.errno, os.strerror(error.errno), str(target)) from error
         raise
@@ -54,7 +54,7 @@ def publishing(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Against other processes, with no file left in the folder. Windows and some network disks have no such lock."""
+    """Lock a folder against other processes, leaving no file. It does nothing on Windows and some network disks."""
     with ExitStack() as stack:
         with suppress(ImportError, OSError):
             import fcntl

@@ -20,7 +20,7 @@ from patchloom.store.hub import locate
 from patchloom.store.tensors import Shapes, find_weights, read_json, read_shapes, reading, shards_of
 
 KIND = "image"
-_BIT_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)  # mean and spread
+_BIT_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)  # mean and std
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Checkpoint:
     labels: tuple[Any, ...]
     saved: SavedModel | None = None
     changed: Mapping[str, np.ndarray] = field(default_factory=dict)  # tensors that replace those in `weights`
-    int8: bool = False  # its tensors include the ranges that this takes
+    int8: bool = False  # its tensors include the input ranges that int8 needs
     second_look: float = 0.0  # a photo whose two best probabilities are closer than this runs again, `unoptimized`
     seen: tuple[str, ...] = ()  # checksums of the photos that it was fitted on
     problem: str = "single_label"  # or "multi_label", whose classes are each a yes or a no; or "regression"
@@ -49,27 +49,20 @@ class Checkpoint:
 
     def headless(self) -> "Checkpoint":
         body = {name: array for name, array in self.changed.items() if not name.startswith("head.")}
-        return replace(
-            self,
-            config=replace(self.config, classes=0),
-            labels=(),
-            changed=body,
-            second_look=0.0,
-            problem="single_label",
-        )
+        config = replace(self.config, classes=0)
+        return replace(self, config=config, labels=(), changed=body, second_look=0.0, problem="single_label")
 
     def identity(self, by_content: bool = False) -> str:
-        """Differs between any two networks. The file is known by its place and times, or more slowly by its bytes."""
+        """A hash that differs between networks. Files count by path, size and times, or with `by_content` by bytes."""
         stored: object = None
         if self.weights is not None and by_content:
             stored = "".join(map(file_checksum, shards_of(self.weights)))
         elif self.weights is not None:
             files = {path.resolve(): path.stat() for path in shards_of(self.weights)}
-            stored = [(path, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for path, own in files.items()]
+            stored = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in files.items()]
         changed = [(name, zlib.crc32(np.ascontiguousarray(array).data)) for name, array in self.changed.items()]
-        return hashlib.sha256(repr((stored, changed, self.config, self.preprocessing, self.int8)).encode()).hexdigest()[
-            :32
-        ]
+        parts = stored, changed, self.config, self.preprocessing, self.int8
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def settings(self) -> dict[str, Any]:
         """What a model folder keeps beside the weights."""
@@ -190,9 +183,9 @@ def _image_processor(name: object, path: Path) -> Preprocessing:
             raise _unsupported(name, "inputs of varying size")
         # Either may be left to the processor's default, or be one number for all three colours.
         usual = _BIT_COLOURS if crops else (0.5, 0.5)
-        given = [settings.get(key) or own for key, own in zip(("image_mean", "image_std"), usual, strict=True)]
+        given = [settings.get(key) or value for key, value in zip(("image_mean", "image_std"), usual, strict=True)]
         colours = given if settings.get("do_normalize", True) else (0.0, 1.0)
-        mean, std = (tuple(np.broadcast_to(np.array(own, float), 3).tolist()) for own in colours)
+        mean, std = (tuple(np.broadcast_to(np.array(colour, float), 3).tolist()) for colour in colours)
         return Preprocessing(
             size=_pair(settings.get("crop_size", 224) if cropped else resize),
             resize=resize,

@@ -47,7 +47,7 @@ def _cached(name: str) -> Path | None:
 
 
 def _is_damaged(snapshot: Path) -> bool:
-    """As after a download that was cut off."""
+    """Whether a file cannot be read, as after a download that was cut off."""
     try:
         for file in snapshot.glob("*config.json"):
             read_json(file)
@@ -72,12 +72,9 @@ def _download(name: str) -> Path:
     }
     try:
         anew = _is_damaged(_snapshot(name))  # the library leaves a cached file alone
-        return Path(
-            snapshot_download(repository, revision=revision or None, allow_patterns=_FILES, force_download=anew)
-        )
+        path = snapshot_download(repository, revision=revision or None, allow_patterns=_FILES, force_download=anew)
+        return Path(path)
     except Exception as error:  # the library passes on the errors of its HTTP client, which differs by version
-        known = (
-            cause for kind, cause in causes.items() if isinstance(error, kind) or isinstance(error.__cause__, kind)
-        )
+        known = (why for kind, why in causes.items() if isinstance(error, kind) or isinstance(error.__cause__, kind))
         reason = next(known, str(error).strip().partition("\n")[0])
         raise InputError(f"{name} is not a folder here, and could not be fetched from the hub: {reason}") from error

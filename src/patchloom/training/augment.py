@@ -13,7 +13,7 @@ _MOST_MIXED = 32  # channels; mixing costs their square
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Sizes are in spreads of the training data, or in shares of the window."""
+    """Sizes are in standard deviations of the training data, or in shares of the window."""
 
     share: float = 0.0  # of the windows. The rest stay exact, so that a small but real difference is still learned.
     shift: float = 0.0
@@ -28,9 +28,9 @@ class Augmentation:
         Level, amplitude or speed may be all that tells two classes apart, and must not be blurred.
         """
         with warnings.catch_warnings(action="ignore"):  # a missing or constant channel gives NaN, and is skipped
-            level, spread = np.nanmean(cases, -1), np.nanstd(cases, -1)
-            speed = np.nanstd(np.diff(cases), -1) / spread
-            offset, gain, stretch = (_spread_within(trait, classes) for trait in (level, np.log(spread), np.log(speed)))
+            level, std = np.nanmean(cases, -1), np.nanstd(cases, -1)
+            speed = np.nanstd(np.diff(cases), -1) / std
+            offset, gain, stretch = (_std_within(trait, classes) for trait in (level, np.log(std), np.log(speed)))
             # Crosstalk changes amplitudes, and moves each level by a share of the others.
             crosstalk = np.nanmin([self.crosstalk, np.median(gain), np.median(offset) / np.nanstd(level)])
         return replace(
@@ -45,7 +45,7 @@ class Augmentation:
 SENSOR_VARIATION = Augmentation(share=0.95, shift=0.05, stretch=0.2, gain=0.1, offset=0.3, crosstalk=0.35)
 
 
-def _spread_within(trait: np.ndarray, classes: np.ndarray) -> np.ndarray:
+def _std_within(trait: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """The pooled standard deviation of each column of (B, C) inside the classes."""
     table = pd.DataFrame(np.where(np.isfinite(trait), trait, np.nan))
     return (table - table.groupby(classes).transform("mean")).std().fillna(0).to_numpy()
@@ -62,20 +62,15 @@ def draw(
     """Scaled (B, C, L) windows, each from a random place in the segment of one in `index`."""
     count, length, channels = len(index), windows.length, windows.samples.shape[1]
     low, high = windows.low[index, None], windows.high[index, None]
-    start = np.where(
-        high - low > length, random.integers(low, np.maximum(high - length, low) + 1), windows.start[index, None]
-    )
+    anywhere = random.integers(low, np.maximum(high - length, low) + 1)
+    start = np.where(high - low > length, anywhere, windows.start[index, None])
     varied = random.random((count, 1)) < augmentation.share
     shift, stretch = varied * random.uniform(-1, 1, (2, count, 1))
     offsets = np.arange(length)
     exact = start + offsets
     from_centre = exact - (np.maximum(start, low) + np.minimum(start + length, high) - 1) / 2
-    moved = (
-        exact
-        + shift * augmentation.shift * np.minimum(length, high - low)
-        + stretch * augmentation.stretch * from_centre
-    )
-    moved = moved.clip(low, high - 1)
+    shifted = exact + shift * augmentation.shift * np.minimum(length, high - low)
+    moved = (shifted + stretch * augmentation.stretch * from_centre).clip(low, high - 1)
     before = moved.astype(np.int64)
     fraction = moved - before
     batch = windows.samples.take(before, axis=0).astype(np.float64, copy=False)  # (B, L, C)

@@ -61,7 +61,8 @@ class Stage:
             self._loss().backward()
         finally:
             self._random.bit_generator.state = self._state
-        return [torch.zeros_like(own) if own.grad is None else own.grad for own in self._network.parameters()]
+        weights = self._network.parameters()
+        return [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
 
     def keep(self, tensors: dict[str, Tensor], place: tuple[int, float]) -> None:
         """Write a checkpoint if one is due, or if the loop is done. `place` is its step and its share done."""

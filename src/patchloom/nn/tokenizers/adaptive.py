@@ -32,7 +32,7 @@ class AdaptiveTokenizer(nn.Module):
         self.scorer = None
         if learned:
             last = nn.Conv1d(8, 1, 1, bias=False)
-            nn.init.zeros_(last.weight)  # it starts as the rule
+            nn.init.zeros_(last.weight)  # it starts out equal to the fixed rule
             self.scorer = nn.Sequential(nn.Conv1d(3, 8, 5, padding=2), nn.ReLU(), last)
 
     def count(self, length: int) -> int:

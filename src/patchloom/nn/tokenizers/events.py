@@ -18,11 +18,9 @@ class BinTokenizer(nn.Module):
 
     def __init__(self, channels: int, bins: int, width: int, dropout: float = 0.5) -> None:
         super().__init__()
-        self.dropout, self.projection, self.positions = (
-            nn.Dropout(dropout),
-            nn.Linear(channels, width),
-            TimePositions(bins, width),
-        )
+        self.dropout = nn.Dropout(dropout)
+        self.projection = nn.Linear(channels, width)
+        self.positions = TimePositions(bins, width)
         nn.init.uniform_(self.positions.table, -0.5, 0.5)  # order must stand out from the start of a short fit
 
     def forward(self, x: Tensor) -> Tokens:
@@ -51,9 +49,8 @@ class EventTokenizer(nn.Module):
     def forward(self, events: Tensor) -> Tokens:
         mask = events[..., 0].isfinite()
         time, source, crowd, features = events.nan_to_num().to(self.mix.weight.dtype).tensor_split([1, 2, 3], -1)
-        own = self.own(source[..., 0].long()).unflatten(-1, (1 + features.shape[-1], -1))
-        value = (own * functional.pad(features, (1, 0), value=1.0).unsqueeze(-1)).sum(-2)
+        vectors = self.own(source[..., 0].long()).unflatten(-1, (1 + features.shape[-1], -1))
+        value = (vectors * functional.pad(features, (1, 0), value=1.0).unsqueeze(-1)).sum(-2)
         waves = self.waves(torch.cat([3 * time, crowd / 10, features], -1)).sin()
-        return Tokens(
-            self.mix(functional.gelu(value + waves)), time[..., 0], source[..., 0].long(), None if mask.all() else mask
-        )
+        tokens = self.mix(functional.gelu(value + waves))
+        return Tokens(tokens, time[..., 0], source[..., 0].long(), None if mask.all() else mask)

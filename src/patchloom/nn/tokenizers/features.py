@@ -17,7 +17,7 @@ class FeatureTokenizer(nn.Module):
     """(B, C, L), scaled by the training data's statistics, to (B, C, N, D); (B, 1, N, D) with `channels` fused.
 
     A linear or convolutional tokenizer reads the signal twice: as given, and standardised per window. To that is added
-    a projection of each patch's samples, mean, log spread, log spectrum and share of missing samples.
+    a projection of each patch's samples, mean, log standard deviation, log spectrum and share of missing samples.
     With a `memory` it is causal, and each patch is standardised by that many before it.
     """
 
@@ -67,19 +67,19 @@ class FeatureTokenizer(nn.Module):
 
 
 def patch_features(patch: int) -> int:
-    """How many numbers `describe_patches` gives for one."""
+    """How many numbers `describe_patches` gives for one patch."""
     return patch + 2 + patch // 2
 
 
 def describe_patches(level: Tensor, standard: Tensor, mask: Tensor | None) -> Tensor:
-    """Of (..., P) patches, as given and standardised: their samples, mean, log spread and log spectrum."""
+    """The samples, mean, log std and log spectrum of (..., P) patches, which come as given and standardised."""
     patch, mean = level.shape[-1], masked_mean(level, mask)
     deviation = level - mean if mask is None else (level - mean) * mask
-    log_spread = (masked_mean(deviation.square(), mask) + 1e-6).log() / 4
+    log_std = (masked_mean(deviation.square(), mask) + 1e-6).log() / 4
     taper = torch.hann_window(patch + 2, dtype=level.dtype, device=level.device)[1:-1]
     spectrum = torch.fft.rfft(deviation * taper)[..., 1:]
     log_power = ((spectrum.real.square() + spectrum.imag.square()) / patch + 1e-4).log() / 4 + 1
-    return torch.cat([standard / 2, mean, log_spread, log_power], -1)
+    return torch.cat([standard / 2, mean, log_std, log_power], -1)
 
 
 def feature_tokenizer(

@@ -31,7 +31,8 @@ class MultiRateTokenizer(nn.Module):
         memory: int | None = None,
     ) -> None:
         super().__init__()
-        self.rows = {step: [row for row, own in enumerate(thinning) if own == step] for step in sorted(set(thinning))}
+        steps = sorted(set(thinning))
+        self.rows = {step: [row for row, factor in enumerate(thinning) if factor == step] for step in steps}
         self.rates = nn.ModuleList(
             feature_tokenizer(kind, patch // step, width, (stride or patch) // step, len(rows), memory)
             for step, rows in self.rows.items()

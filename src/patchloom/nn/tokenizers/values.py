@@ -17,7 +17,7 @@ _REACH = math.asinh(LIMIT)
 class ValueTokenizer(SignalTokenizer):
     """Rounds each scaled sample to one of `vocabulary` ids, looks each up in a table, and projects a patch of them.
 
-    The levels are evenly spaced in the inverse hyperbolic sine: fine near 0, yet reaching 50 spreads.
+    The levels are evenly spaced in the inverse hyperbolic sine: fine near 0, yet reaching 50 standard deviations.
 
     >>> tokenizer = ValueTokenizer(patch=1, width=8, vocabulary=1025)
     >>> ids = tokenizer.encode(torch.tensor([-2.0, 0.0, 0.5]))
@@ -43,7 +43,7 @@ class ValueTokenizer(SignalTokenizer):
         self.projection = nn.Linear((channels or 1) * patch * _FEATURES, width)
 
     def encode(self, x: Tensor) -> Tensor:
-        """Finite samples, in spreads, to ids."""
+        """The ids of finite samples, given in standard deviations."""
         place = x.clamp(-LIMIT, LIMIT).asinh() / _REACH
         return ((place + 1) * ((self.vocabulary - 1) / 2)).round().long()
 

@@ -42,8 +42,8 @@ class WeightTokenizer(nn.Module):
         layers, total = dict[tuple[str, int], list[Tensor]](), 0
         for name, shape in self.shapes.items():
             units = shape[0] if shape else 1
-            own = torch.arange(total, total := total + shape.numel()).view(units, -1)
-            layers.setdefault((name.rpartition(".")[0], units), []).append(own)
+            indices = torch.arange(total, total := total + shape.numel()).view(units, -1)
+            layers.setdefault((name.rpartition(".")[0], units), []).append(indices)
         chunks, places = [], []
         for layer, rows in enumerate(torch.cat(parts, 1) for parts in layers.values()):
             rows = functional.pad(rows, (0, -rows.shape[1] % chunk), value=total).unflatten(1, (-1, chunk))
