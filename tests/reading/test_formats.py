@@ -121,6 +121,16 @@ def test_matlab_arrays_that_are_no_signals_are_listed(tmp_path, caplog):
     assert len(read(tmp_path / "a.mat", channels="square*").channels) == 100
 
 
+def test_channels_of_a_matlab_73_file_come_in_the_order_of_their_names(tmp_path):
+    names = [*"abcdef", *(f"run/{letter}" for letter in "uvwxyz")]
+    with h5py.File(tmp_path / "a.mat", "w", userblock_size=512) as file:
+        for name in reversed(names):
+            file.create_dataset(name, data=WAVE[None]).attrs["MATLAB_class"] = np.bytes_("double")
+    with (tmp_path / "a.mat").open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
+    assert read(tmp_path / "a.mat").channels == names
+
+
 def test_eeglab_and_datenums(tmp_path):
     savemat(tmp_path / "a.mat", {"EEG": {"data": np.ones((128, 600)), "srate": 250, "times": np.arange(600) * 4.0}})
     recording = read(tmp_path / "a.mat")

@@ -29,24 +29,27 @@ class _Array(NamedTuple):
 
 def read_matlab(path: Path) -> Traces:
     from pymatreader import read_mat
+    from scipy.io.matlab import matfile_version
 
     check_memory(f"reading {path}", 4.0 * path.stat().st_size, "save fewer variables, or Parquet")
-    found = dict(_arrays_in(read_mat(path)))
+    # pymatreader gives the variables of a v7.3 file in hash order, which differs from run to run.
+    found = dict(_arrays_in(read_mat(path), sort=matfile_version(path)[0] == 2))
     settings = {name: float(value) for name, value in found.items() if not value.ndim and value.dtype.kind in "biuf"}
     arrays = [_Array(name, value.shape, value.dtype, value.__getitem__) for name, value in found.items() if value.ndim]
     traces = _traces(arrays, settings)
     return replace(traces, traces=[replace(trace, datenums=True) for trace in traces.traces])
 
 
-def _arrays_in(value: Any, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
+def _arrays_in(value: Any, sort: bool, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(value, Mapping):
-        for key, inner in value.items():
-            yield from () if key.startswith(("__", "#")) else _arrays_in(inner, f"{name}/{key}" if name else key)
+        for key in sorted(value) if sort else value:
+            if not key.startswith(("__", "#")):
+                yield from _arrays_in(value[key], sort, f"{name}/{key}" if name else key)
     elif isinstance(value, list) and len(value) > 1 and all(isinstance(inner, str) for inner in value):
         yield name, np.array(value, object)
     elif isinstance(value, list):
         for index, inner in enumerate(value):
-            yield from _arrays_in(inner, f"{name}/{index}")
+            yield from _arrays_in(inner, sort, f"{name}/{index}")
     elif isinstance(value, np.ndarray | np.number | int | float):
         yield name, np.squeeze(value)
 
