@@ -47,19 +47,18 @@ def patchloom(path: str, seed: int, tokenizer: str = "auto") -> dict[str, Any]:
 def few_labels(path: str, seed: int) -> dict[str, Any]:
     """A twentieth of the training windows keep their labels. Pretraining sees them all, and no test person."""
     from patchloom import Classifier, Pretrainer
-    from patchloom.windows import classifier
 
     data = dict(np.load(path))
     few = np.random.default_rng(seed).permutation(len(data["y"]))[: len(data["y"]) // 20]
     start, seconds = timed(lambda: Pretrainer(random_state=seed).fit(data["X"]))
 
-    def accuracy(init: Any) -> float:
-        model = Classifier(init=init, random_state=seed).fit(data["X"][few], data["y"][few], data["groups"][few])
+    def accuracy(init: Any, members: str = "auto") -> float:
+        model = Classifier(init=init, members=members, random_state=seed)
+        model.fit(data["X"][few], data["y"][few], data["groups"][few])
         return model.score(data["X_test"], data["y_test"])
 
     figures = {"fresh": accuracy(None), "pretrained": accuracy(start), "seconds": seconds}
-    classifier._FEW_WINDOWS = 0  # no ridge on fixed kernels
-    return figures | {"fresh alone": accuracy(None), "pretrained alone": accuracy(start)}
+    return figures | {"fresh alone": accuracy(None, "transformer"), "pretrained alone": accuracy(start, "transformer")}
 
 
 def minirocket(path: str, seed: int) -> dict[str, Any]:

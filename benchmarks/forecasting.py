@@ -44,11 +44,14 @@ def sample(truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.linspace(0, len(truth) - 1, SAMPLED).astype(int), np.arange(SAMPLED) % truth.shape[1]
 
 
-def patchloom(data: str, name: str, horizon: int, seed: int, tokenizer: str = "auto") -> dict[str, Any]:
+def patchloom(
+    data: str, name: str, horizon: int, seed: int, tokenizer: str = "auto", members: str = "auto"
+) -> dict[str, Any]:
     from patchloom import Forecaster
 
     values, train, validation = standardised(data, name)
-    model = Forecaster(horizon, validation=validation - train, refit=False, random_state=seed, tokenizer=tokenizer)
+    model = Forecaster(horizon, validation=validation - train, refit=False, random_state=seed)
+    model.set_params(tokenizer=tokenizer, members=members)
     _, fit = timed(lambda: model.fit(values[:, :validation]))
     context, truth = test_windows(values, validation, model.context_, horizon)
 
@@ -60,9 +63,6 @@ def patchloom(data: str, name: str, horizon: int, seed: int, tokenizer: str = "a
     low, high = np.moveaxis(model.predict_quantiles(context[::7], [0.1, 0.9]), -1, 0)
     figures = {"mse": squared.mean(), "sampled": squared[sample(truth)].mean(), "fit": fit, "predict": predict}
     figures["coverage"] = np.mean((low <= truth[::7]) & (truth[::7] <= high))
-    for path, share in {"linear": 0, "transformer": 1}.items() if horizon == 96 else ():
-        model.network_.share.fill_(share)
-        figures[path] = errors().mean()
     return figures
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import patchloom
-from patchloom.scoring.plots import draw_details
+from patchloom.scoring.plots import new_figure
 
 OUT = Path(__file__).resolve().parent / "pictures"
 
@@ -30,5 +30,7 @@ random, hours = np.random.default_rng(0), pd.date_range("2024-01-01", periods=40
 working = (hours.day_of_week < 5) * np.cos((hours.hour - 13) * np.pi / 24) ** 4
 load = 40 + 25 * working + np.convolve(random.normal(0, 0.8, 4049), 0.9 ** np.arange(50), "valid")
 table = pd.DataFrame({"simulated load (kW)": load}, hours)
-_, figure = draw_details(patchloom.Forecaster("2d").fit(table[:3400]).backtest(table).details)
-figure.savefig(OUT / "forecast.png", dpi=110)
+result = patchloom.Forecaster("2d").fit(table[:3400]).backtest(table)
+with new_figure(9, 5) as figure:
+    result.picture.draw(figure, result.details)
+    figure.savefig(OUT / "forecast.png", dpi=110)

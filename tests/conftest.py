@@ -1,6 +1,7 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -13,6 +14,8 @@ from helpers import running, seasons, waves
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# A background job ignores Ctrl-C, and so would the commands that the tests start and then interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -61,8 +64,6 @@ def hub():
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Runs the command in this process, which saves importing torch each time. Returns status, output, errors."""
-    import signal
-
     from patchloom.cli import main
     from patchloom.feedback import logger
 

@@ -7,85 +7,62 @@ import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from patchloom.errors import InputError
+from patchloom.errors import InputError as InputError
+from patchloom.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from patchloom import nn
-    from patchloom.data.recording import Recording
-    from patchloom.detection.detector import AnomalyDetector
-    from patchloom.forecasting.forecaster import Forecaster
-    from patchloom.patches import kernel_to_projection, patch_embed, patchify, projection_to_kernel
-    from patchloom.reading.labelled.dataset import Dataset
-    from patchloom.reading.labelled.datasets import read_dataset
-    from patchloom.reading.recordings import read
-    from patchloom.store.configs import AdaptiveConfig, ValuesConfig
-    from patchloom.vision.classifier import ImageClassifier
-    from patchloom.vision.optimizing import optimize
-    from patchloom.windows.classifier import Classifier
-    from patchloom.windows.pretrainer import Pretrainer
-    from patchloom.windows.regressor import Regressor
-    from patchloom.workflows.evaluating import evaluate
-    from patchloom.workflows.exporting import export
-    from patchloom.workflows.inspection import inspect
-    from patchloom.workflows.loading import load
-    from patchloom.workflows.similarity import similar
-    from patchloom.workflows.sweeps import sweep
+    from patchloom import nn as nn
+    from patchloom.data.recording import Recording as Recording
+    from patchloom.detection.detector import AnomalyDetector as AnomalyDetector
+    from patchloom.forecasting.forecaster import Forecaster as Forecaster
+    from patchloom.models.loading import load as load
+    from patchloom.patches import kernel_to_projection as kernel_to_projection
+    from patchloom.patches import patch_embed as patch_embed
+    from patchloom.patches import patchify as patchify
+    from patchloom.patches import projection_to_kernel as projection_to_kernel
+    from patchloom.reading.labelled.dataset import Dataset as Dataset
+    from patchloom.reading.labelled.datasets import read_dataset as read_dataset
+    from patchloom.reading.recordings import read as read
+    from patchloom.store.configs import AdaptiveConfig as AdaptiveConfig
+    from patchloom.store.configs import ValuesConfig as ValuesConfig
+    from patchloom.vision.classifier import ImageClassifier as ImageClassifier
+    from patchloom.vision.optimizing import optimize as optimize
+    from patchloom.windows.classifier import Classifier as Classifier
+    from patchloom.windows.pretrainer import Pretrainer as Pretrainer
+    from patchloom.windows.regressor import Regressor as Regressor
+    from patchloom.workflows.evaluating import evaluate as evaluate
+    from patchloom.workflows.exporting import export as export
+    from patchloom.workflows.fitting import fit_and_score as fit_and_score
+    from patchloom.workflows.inspection import inspect as inspect
+    from patchloom.workflows.predicting import predict_files as predict_files
+    from patchloom.workflows.similarity import similar as similar
+    from patchloom.workflows.sweeps import sweep as sweep
 
-__version__ = "0.1.0"
-
-__all__ = [
-    "AdaptiveConfig",
-    "AnomalyDetector",
-    "Classifier",
-    "Dataset",
-    "Forecaster",
-    "ImageClassifier",
-    "InputError",
-    "Pretrainer",
-    "Recording",
-    "Regressor",
-    "ValuesConfig",
-    "evaluate",
-    "export",
-    "inspect",
-    "kernel_to_projection",
-    "load",
-    "nn",
-    "optimize",
-    "patch_embed",
-    "patchify",
-    "projection_to_kernel",
-    "read",
-    "read_dataset",
-    "similar",
-    "sweep",
-]
-
-_HOMES = {
-    "AdaptiveConfig": "store.configs",
-    "AnomalyDetector": "detection.detector",
-    "Classifier": "windows.classifier",
-    "Dataset": "reading.labelled.dataset",
-    "Forecaster": "forecasting.forecaster",
-    "ImageClassifier": "vision.classifier",
-    "Pretrainer": "windows.pretrainer",
-    "Recording": "data.recording",
-    "Regressor": "windows.regressor",
-    "ValuesConfig": "store.configs",
-    "evaluate": "workflows.evaluating",
-    "export": "workflows.exporting",
-    "inspect": "workflows.inspection",
-    "kernel_to_projection": "patches",
-    "load": "workflows.loading",
-    "optimize": "vision.optimizing",
-    "patch_embed": "patches",
-    "patchify": "patches",
-    "projection_to_kernel": "patches",
-    "read": "reading.recordings",
-    "read_dataset": "reading.labelled.datasets",
-    "similar": "workflows.similarity",
-    "sweep": "workflows.sweeps",
+_NAMES = {
+    "data.recording": "Recording",
+    "detection.detector": "AnomalyDetector",
+    "forecasting.forecaster": "Forecaster",
+    "models.loading": "load",
+    "patches": "kernel_to_projection patch_embed patchify projection_to_kernel",
+    "reading.labelled.dataset": "Dataset",
+    "reading.labelled.datasets": "read_dataset",
+    "reading.recordings": "read",
+    "store.configs": "AdaptiveConfig ValuesConfig",
+    "vision.classifier": "ImageClassifier",
+    "vision.optimizing": "optimize",
+    "windows.classifier": "Classifier",
+    "windows.pretrainer": "Pretrainer",
+    "windows.regressor": "Regressor",
+    "workflows.evaluating": "evaluate",
+    "workflows.exporting": "export",
+    "workflows.fitting": "fit_and_score",
+    "workflows.inspection": "inspect",
+    "workflows.predicting": "predict_files",
+    "workflows.similarity": "similar",
+    "workflows.sweeps": "sweep",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = sorted([*_HOMES, "InputError", "nn"])
 
 
 def __getattr__(name: str) -> Any:

@@ -63,7 +63,7 @@ def test_test_data_changes_nothing_in_the_model(cli, rig):
     cli(*arguments, "--out", "second")
     first, second = (json.loads(Path(name, "patchloom.json").read_text()) for name in ("first", "second"))
     assert first == second  # which holds the checksum of the weights
-    assert first["state"]["groups_"] == ["1", "2", "3"]
+    assert first["state"]["groups"] == ["1", "2", "3"]
 
 
 def test_folds_score_every_window_once(cli, rig):

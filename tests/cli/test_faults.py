@@ -107,21 +107,22 @@ def test_two_processes_that_save_to_one_folder_leave_a_whole_model(tmp_path):
 STALLING = """
 import sys, time
 from patchloom.cli import main
-from patchloom.workflows import predicting as recordings
-recordings._PART_FILES, tables = 2, recordings.Job.tables
-def stalling(job, files):
+from patchloom.models import sensor_job
+from patchloom.windows.job import WindowJob
+sensor_job._PART_FILES, rows = 2, WindowJob.rows
+def stalling(job, files, request):
     if files[0].name == "4.csv":
         print("stalled", flush=True)
         time.sleep(600)
-    return tables(job, files)
-recordings.Job.tables = stalling
+    return rows(job, files, request)
+WindowJob.rows = stalling
 main()
 """
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
 def test_a_stopped_predict_spares_the_old_rows_and_resumes(cli, classifier, tmp_path, monkeypatch, stop):
-    from patchloom.workflows import predicting as recordings
+    from patchloom.windows.job import WindowJob
 
     monkeypatch.chdir(tmp_path)
     write_runs(tmp_path / "runs"), classifier.save("model"), (tmp_path / "rows.csv").write_text("old")
@@ -133,9 +134,9 @@ def test_a_stopped_predict_spares_the_old_rows_and_resumes(cli, classifier, tmp_
         messages = process.communicate(timeout=30)[1]
     assert ((tmp_path / "rows.csv").read_text(), "Traceback" in messages) == ("old", False)
     (tmp_path / "runs" / "0.csv").write_bytes((tmp_path / "runs" / "5.csv").read_bytes())
-    expected, done, tables = frame(cli(*command[:3])[1]), [], recordings.Job.tables
-    monkeypatch.setattr(recordings, "_PART_FILES", 2)
-    monkeypatch.setattr(recordings.Job, "tables", lambda job, files: done.append(files[0].name) or tables(job, files))
+    expected, done, rows = frame(cli(*command[:3])[1]), [], WindowJob.rows
+    monkeypatch.setattr("patchloom.models.sensor_job._PART_FILES", 2)
+    monkeypatch.setattr(WindowJob, "rows", lambda job, files, how: done.append(files[0].name) or rows(job, files, how))
     assert cli(*command, "--resume")[0] == 0
     assert set(done) == {"0.csv", "4.csv"}  # what changed, and what was left
     pd.testing.assert_frame_equal(pd.read_csv("rows.csv"), expected, atol=1e-5)
@@ -143,7 +144,7 @@ def test_a_stopped_predict_spares_the_old_rows_and_resumes(cli, classifier, tmp_
 
 
 def test_one_long_file_among_short_ones_gives_all_a_row_per_window(cli, classifier, tmp_path, monkeypatch):
-    monkeypatch.setattr("patchloom.workflows.predicting._PART_FILES", 1)
+    monkeypatch.setattr("patchloom.models.sensor_job._PART_FILES", 1)
     classifier.save(tmp_path / "model"), (tmp_path / "in").mkdir()
     for name, length in {"a": 64, "b": 64, "c": 640}.items():
         np.save(tmp_path / "in" / name, waves(2, length)[0][0])
@@ -235,7 +236,7 @@ def test_a_thousand_channels_are_batched_by_tokens():
 
     X, y = waves(8, 64, 1000)
     model, sizes = patchloom.Classifier(mix_channels=False, size="tiny", steps=1).fit(X, y), []
-    encoder = next(own for own in model.network_.modules() if isinstance(own, Encoder))
+    encoder = next(own for own in model.predictor_.network.modules() if isinstance(own, Encoder))
     encoder.register_forward_pre_hook(lambda module, inputs: sizes.append(inputs[0].values.shape[:2].numel()))
     model.predict(np.tile(X, (2, 1, 1)))
     assert (sum(sizes), max(sizes) <= 2**15) == (16 * 1000 * 8, True)

@@ -78,11 +78,16 @@ def test_without_refit_validation_data_trains_nothing():
     changed[:, -100:] += np.linspace(0, 1e-4, 100)  # too little to change a choice
 
     def weights(x, refit):
-        network = Forecaster(12, steps=8, validation=100, refit=refit).fit(x).network_
-        return torch.cat([network.linear.flatten(), network.transformer.head.weight.flatten()])
+        models = (
+            Forecaster(12, members=name, steps=8, validation=100, refit=refit) for name in ("ridge", "transformer")
+        )
+        return [
+            torch.cat([part.flatten() for part in model.fit(x).predictor_.network.state_dict().values()])
+            for model in models
+        ]
 
-    assert torch.equal(weights(VALUES, False), weights(changed, False))
-    assert not torch.equal(weights(VALUES, True), weights(changed, True))
+    assert all(map(torch.equal, weights(VALUES, False), weights(changed, False)))
+    assert not any(map(torch.equal, weights(VALUES, True), weights(changed, True)))
 
 
 def test_evaluate_scores_only_what_was_not_trained_on(forecaster):

@@ -52,19 +52,17 @@ def test_learned_boundaries_can_be_trained_away_from_the_rule():
 
 
 @pytest.mark.parametrize("tokenizer", [ValuesConfig(64), "adaptive", AdaptiveConfig(learned=True, even=0.7)], ids=str)
-def test_estimators_learn_with_them_through_holes_and_reopen(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("patchloom.windows.classifier._FEW_WINDOWS", 0)  # so that the tokens alone decide
+def test_estimators_learn_with_them_through_holes_and_reopen(tokenizer, tmp_path):
     (X, y), (new, truth) = waves(), waves(seed=1)
     X[::3, 0, 10:30], X[1, 1], new[0, 0, 5:9] = np.nan, 2.0, np.nan
-    model = Classifier(tokenizer=tokenizer, steps=80).fit(X, y)
+    model = Classifier(tokenizer=tokenizer, members="transformer", steps=80).fit(X, y)
     assert model.score(new, truth) > 0.95
     np.testing.assert_allclose(model.predict_proba(new[1:2]), model.predict_proba(new)[1:2], atol=1e-4)
     model.save(tmp_path / "classifier")
     np.testing.assert_array_equal(patchloom.load(tmp_path / "classifier").predict_proba(new), model.predict_proba(new))
 
     table = seasons(700)
-    forecaster = Forecaster(12, tokenizer=tokenizer, steps=150).fit(table[:600])
-    forecaster.network_.share.fill_(1)
+    forecaster = Forecaster(12, tokenizer=tokenizer, members="transformer", steps=150).fit(table[:600])
     assert forecaster.backtest(table)["mse"] < 0.1
     assert patchloom.export(forecaster, tmp_path / "forecaster.onnx") < 1e-3
 

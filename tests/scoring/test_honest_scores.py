@@ -105,15 +105,12 @@ def test_labels_spelled_otherwise_than_in_training_count_as_theirs(classifier):
 
 
 def test_the_model_scored_and_the_one_saved_are_of_one_recipe(monkeypatch):
-    from patchloom.scoring import holdout
-    from patchloom.windows import classifier
-
-    monkeypatch.setattr(classifier, "_FEW_WINDOWS", 50)
+    monkeypatch.setattr("patchloom.windows.ridge._FEW_WINDOWS", 50)
     fitted, fit = [], Classifier.fit
     monkeypatch.setattr(Classifier, "fit", lambda model, data: fitted.append(model) or fit(model, data))
     for count, blended in (60, False), (50, True):
-        result = holdout.Fitter(Classifier(steps=2), holdout.Protocol()).windows(Dataset(*map(list, waves(count))))
-        assert ["readout" in model.architecture_ for model in fitted[-2:]] == [blended] * 2
+        result = patchloom.fit_and_score(Classifier(steps=2), *waves(count)).evaluation
+        assert ["ridge" in model.members_.index for model in fitted[-2:]] == [blended] * 2
         assert "no group was held out" in result.notes[-1]
 
 

@@ -155,4 +155,4 @@ def test_a_gpu_out_of_memory_is_a_message(cli, monkeypatch):
 def test_a_pickle_holds_no_gpu_tensor():
     model = patchloom.Classifier(steps=2, device="cuda").fit(*waves())
     assert not next(model.__getstate__()["network_"].parameters()).is_cuda
-    assert next(pickle.loads(pickle.dumps(model)).network_.parameters()).is_cuda
+    assert next(pickle.loads(pickle.dumps(model)).predictor_.network.parameters()).is_cuda

@@ -121,22 +121,19 @@ def test_top_k(cli, tiny_checkpoint, folders):
 def test_resume_does_only_what_is_left(cli, tiny_checkpoint, folders, tmp_path, monkeypatch, command, suffix):
     out, outcomes, asked = tmp_path / f"rows.{suffix}", ImageModel.outcomes, []
 
-    def stopping(model, items, executor):
+    def stopping(model, items, executor, progress):
         asked.append(len(items))
         for number, outcome in enumerate(outcomes(model, items)):
-            if number == 20 and len(asked) == 1:
+            if number == (20, 3, None, None)[len(asked) - 1]:
                 raise KeyboardInterrupt
             yield outcome
 
     monkeypatch.setattr(ImageModel, "outcomes", stopping)
     arguments = command, tiny_checkpoint, folders, "--out", out
     assert (cli(*arguments)[0], out.exists()) == (130, False)
-    journal = tmp_path / f"rows.{suffix}.partial"
-    journal.write_bytes(journal.read_bytes()[:-5])  # killed inside a row
-    Image.new("RGB", (9, 9)).save(min(folders.glob("*/*.png")))  # and a photo changed since
-    status, _, errors = cli(*arguments, "--resume", "--precision", "float32")
-    assert (status, "another model or other options" in errors) == (2, True)
-    assert (cli(*arguments, "--resume")[0], asked, journal.exists()) == (0, [30, 12], False)
+    Image.new("RGB", (9, 9)).save(min(folders.glob("*/*.png")))  # a photo changed since
+    assert cli(*arguments, "--resume", "--precision", "float32")[0] == 130  # other options use and lose no rows
+    assert (cli(*arguments, "--resume")[0], asked, list(tmp_path.glob("*.partial*"))) == (0, [30, 30, 11], [])
     resumed = out.read_bytes()
     cli(*arguments)
     assert out.read_bytes() == resumed

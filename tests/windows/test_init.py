@@ -11,13 +11,13 @@ from sklearn.model_selection import cross_val_score
 
 import patchloom
 from patchloom import AnomalyDetector, Classifier, Forecaster, InputError, Pretrainer, Regressor, nn
-from patchloom.windows.masking import masked_patches
+from patchloom.windows.pretrainer import masked_patches
 
 
 @pytest.fixture(autouse=True)
-def no_readout(monkeypatch):
+def no_ridge(monkeypatch):
     """It would answer well by itself, and hide whether the weights were taken over."""
-    monkeypatch.setattr("patchloom.windows.classifier._FEW_WINDOWS", 0)
+    monkeypatch.setattr("patchloom.windows.ridge._FEW_WINDOWS", 0)
 
 
 @pytest.mark.parametrize("stride", [8, 3])
@@ -67,7 +67,7 @@ def test_a_regressor_keeps_its_unit(monkeypatch):
     amplitude = np.linspace(1, 5, 40)
     X = amplitude[:, None, None] * np.sin(np.arange(64) / 2)
     source = Regressor(steps=100).fit(X, amplitude)
-    monkeypatch.setattr("patchloom.windows.model._LEARNING_RATE", 0)
+    monkeypatch.setattr("patchloom.windows.patch_layout._LEARNING_RATE", 0)
     later = Regressor(init=source, steps=1).fit(X[20:], amplitude[20:])
     np.testing.assert_allclose(later.predict(X), source.predict(X), atol=1e-4)
 
@@ -82,7 +82,9 @@ def test_a_forecaster_loses_nothing_to_a_little_new_data(forecaster):
 
 def test_a_detector_starts_from_the_same_weights(detector):
     later = AnomalyDetector(rate=100, init=detector, steps=1).fit(running(seed=2))
-    torch.testing.assert_close(later.network_.head.weight, detector.network_.head.weight, atol=0.02, rtol=0)
+    torch.testing.assert_close(
+        later.predictor_.network.head.weight, detector.predictor_.network.head.weight, atol=0.02, rtol=0
+    )
     assert later.predict(running(seed=3)).mean() < 0.02
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import patchloom
 from patchloom import AnomalyDetector, Classifier, Forecaster, InputError, Recording, Regressor
-from patchloom.data.events import Coding
+from patchloom.windows.encoding import EventEncoding
 
 
 def rig(seconds=8, warm=0.0, seed=0):
@@ -47,7 +47,7 @@ def test_the_slowest_channel_is_learned(models, kind):
 
 def test_each_rate_is_patched_in_its_own_samples(models):
     model, arrays = models["classifier"], rig()
-    assert [each.shape.patch for each in model.network_.tokenizer.rates] == [100, 25, 2]
+    assert [each.shape.patch for each in model.predictor_.transformer.tokenizer.rates] == [100, 25, 2]
     values = model.schema_.conform(Recording.from_arrays(arrays), 400).values
     np.testing.assert_array_equal(values[1, 3::4], arrays["pulse"][0])
     np.testing.assert_array_equal(values[2], arrays["heat"][0].repeat(100))
@@ -58,7 +58,7 @@ def test_a_reading_expires_and_blanks_in_a_table_are_a_slower_rate(models):
     values = models["classifier"].schema_.conform(Recording.from_arrays(arrays | {"heat": ([30.0], [0.0])}), 400).values
     assert np.isnan(values[2]).sum() == 800 - 160
     assert_same_rows(models["classifier"].annotate(as_table(arrays)), models["classifier"].annotate(arrays))
-    assert AnomalyDetector(steps=1).fit(as_table(rig(60))).schema_.cadences[1][:2] == (2, 1)
+    assert AnomalyDetector(steps=1).fit(as_table(rig(60))).schema_.slow[1][:2] == (2, 1)
 
 
 def test_the_detector_names_a_slow_channel(models):
@@ -131,7 +131,7 @@ def test_the_token_budget_is_never_silent_and_covers_the_whole_window(caplog):
 
 def test_bins_count_every_event():
     (recording, _), _ = flashes(2, 0)
-    bins = Coding.learn([recording], 1).signal(recording, rate=5).values.astype(float)
+    bins = EventEncoding.learn([recording], 1).signal(recording, rate=5).values.astype(float)
     times = recording.main.times
     counts = np.histogram(times, times[0] + np.arange(6) / 5)[0]
     np.testing.assert_allclose([bins[0] ** 2, (bins[3:] ** 2).sum(0)], [counts, counts], rtol=1e-5)

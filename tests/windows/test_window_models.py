@@ -166,7 +166,9 @@ def test_a_thousand_channels_are_batched_by_size():
     X = random.normal(size=(12, 1000, 32))
     model = Classifier(steps=2).fit(X, np.arange(12) % 2)
     sizes = []
-    model.network_.tokenizer.register_forward_hook(lambda module, inputs, output: sizes.append(len(inputs[0])))
+    model.predictor_.transformer.tokenizer.register_forward_hook(
+        lambda module, inputs, output: sizes.append(len(inputs[0]))
+    )
     assert len(model.predict(X)) == sum(sizes) == 12
     assert max(sizes) < 12
 
@@ -222,7 +224,7 @@ def test_a_measured_label_column_gives_each_window_its_target(target, summary):
 def test_a_model_fitted_on_a_gpu_gives_the_same_answers_on_a_cpu(tmp_path):
     model = Classifier(steps=40).fit(X_NEW, Y_NEW)
     model.save(tmp_path)
-    assert model.network_.head.weight.is_cuda
+    assert model.predictor_.transformer.head.weight.is_cuda
     on_cpu = patchloom.load(tmp_path, device="cpu")
     np.testing.assert_allclose(on_cpu.predict_proba(X_NEW), model.predict_proba(X_NEW), atol=1e-2)
 

@@ -9,17 +9,30 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
-from helpers import ROOT, frame, running, seasons, wait_for, waves, write_photos, write_runs
+from helpers import ROOT, frame, running, seasons, waves, write_photos, write_runs
 
 import patchloom
 from patchloom import InputError
 from patchloom.training import team
 
+# The second worker is killed once, some way into the refit. A checkpoint is due at every step, however fast they are.
+DYING = """
+import os, signal
+from patchloom.cli import main
+from patchloom.training import stages
+stages._LEAST_SECONDS, stages._PATIENCE, keep = 0, 0, stages.Stage.keep
+def dying(stage, tensors, place):
+    if (stage._team.stages, stage._team.rank, place[0], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (2, 1, 200, "0"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    keep(stage, tensors, place)
+stages.Stage.keep = dying
+main()
+"""
 
-def torchrun(prefix, folder, *arguments):
-    launch = "--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --local-addr 127.0.0.1 -m patchloom fit"
+
+def torchrun(prefix, folder, *arguments, program="-m patchloom"):
+    launch = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --local-addr 127.0.0.1 {program} fit"
     command = [*prefix, sys.executable, "-m", "torch.distributed.run", *launch.split(), *map(str, arguments), "--json"]
     return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
@@ -30,13 +43,12 @@ def test_a_fit_goes_on_after_a_worker_is_killed_and_ends_with_the_same_weights(l
     output, errors = torchrun(loopback_only, tmp_path, *fit, "whole").communicate(timeout=200)
     assert json.loads(output)["scores"]["accuracy"] > 0.95, errors  # and one worker alone printed
 
-    process = torchrun(loopback_only, tmp_path, *fit, "broken")
-    wait_for(lambda: list(tmp_path.glob("broken.partial/*-2_*.part")))  # scored, and some way into the refit
-    next(own for own in psutil.Process(process.pid).children() if own.environ().get("RANK") == "1").kill()
+    (tmp_path / "dying.py").write_text(DYING)
+    process = torchrun(loopback_only, tmp_path, *fit, "broken", program="dying.py")
     resumed, errors = process.communicate(timeout=200)
     assert (process.returncode, resumed, "going on from step" in errors) == (0, output, True), errors
     assert sorted(os.listdir(tmp_path / "broken")) == sorted(os.listdir(tmp_path / "whole"))  # named by their digest
-    assert sorted(os.listdir(tmp_path)) == ["broken", "runs", "whole"]
+    assert sorted(os.listdir(tmp_path)) == ["broken", "dying.py", "runs", "whole"]
 
 
 def test_a_forecaster_and_photos_train_among_workers(loopback_only, tiny_checkpoint, tmp_path):

@@ -80,7 +80,7 @@ def test_fit_takes_stretches_of_a_large_file_and_misses_no_class(cli, shrink, tm
         "fit", "classify", path, "--label", "state", "--window", 32, "--steps", 60, "--out", tmp_path / "model"
     )
     model = patchloom.load(tmp_path / "model")
-    assert (status, "too large to hold whole" in errors, model.class_list_) == (0, True, ["high", "low", "rare"])
+    assert (status, "too large to hold whole" in errors, model.classes_.tolist()) == (0, True, ["high", "low", "rare"])
     rows = model.annotate(path)
     assert len(rows) == (12_000 - 32) // 16 + 1
     assert (rows["label"] == table["state"].to_numpy()[16::16][: len(rows)]).mean() > 0.85

@@ -11,7 +11,7 @@ import sys
 import typer
 
 from patchloom import __version__
-from patchloom.cli import demo, evaluate, explain, export, fit, inspect, photos, predict, similar, stream, sweep
+from patchloom.cli import demo, evaluate, explain, export, fit, inspect, optimize, predict, similar, stream, sweep
 from patchloom.cli.terminal import NoteHandler, tell
 from patchloom.errors import InputError
 from patchloom.feedback import logger
@@ -29,7 +29,7 @@ app.add_typer(fit.app, name="fit")
 app.command()(predict.predict)
 app.command()(evaluate.evaluate)
 app.command("embed", help="Write a vector for each photo, case or window.")(predict.predict)
-for command in similar.similar, explain.explain, stream.stream, sweep.sweep, photos.optimize, export.export:
+for command in similar.similar, explain.explain, stream.stream, sweep.sweep, optimize.optimize, export.export:
     app.command()(command)
 
 
@@ -53,7 +53,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label need not fit the terminal's encoding
-    logger.addHandler(NoteHandler(logging.WARNING))
+    logger.addHandler(NoteHandler())
+    logger.setLevel(logging.INFO)
     try:
         app(prog_name="patchloom")
     except (InputError, OSError, MemoryError) as error:

@@ -6,7 +6,7 @@ import time
 from contextlib import chdir, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -44,7 +44,7 @@ def demo(
             _replay(patchloom.load("detector"))
 
 
-def _replay(detector: Any) -> None:
+def _replay(detector: "patchloom.AnomalyDetector") -> None:
     from patchloom.data import simulate
 
     tell(f"\nLive: simulated pump1, whose outer race starts to wear at {_ONSET} s. | marks the alarm threshold.")

@@ -1,268 +1,104 @@
 """`patchloom fit`: from files to a saved model and an honest score."""
 
-from functools import partial
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 import patchloom
-from patchloom.cli import options
-from patchloom.cli.fitting import check_out, fitter_for, run
-from patchloom.cli.terminal import tell
+from patchloom.cli.options import FIRST_READING, LABELLING, Data, ModelOut, pick, shared
+from patchloom.cli.terminal import exit_if_unread, print_evaluation, tell
 from patchloom.errors import InputError, listed
+from patchloom.runtime.workers import is_follower
 
 app = typer.Typer(help="Train a model, score it on data that it did not train on, and save it.", no_args_is_help=True)
 
-_LENGTH = "Samples (256), a duration (2.56s), revolutions (0.25rev) or auto."
-Test = Annotated[list[str] | None, Option(help="Score on this data instead of a held-out part.")]
-Refit = Annotated[
-    bool | None,
-    Option(help="Train on all the data after scoring. Default: unless a test set is named.", show_default=False),
-]
-Patch = Annotated[str, Option(help=f"The length of a token. {_LENGTH}")]
-Hop = Annotated[str, Option(help="From one window to the next; auto is half a window.")]
-Stride = Annotated[str, Option(help="From one patch to the next.")]
-Tokenizer = Annotated[
-    str, Option(help="auto, linear, conv, values, adaptive or learned. For irregular data: bins or events.")
-]
-MixChannels = Annotated[bool, Option(help="Let channels meet inside the transformer.")]
-History = Annotated[str, Option(help="How far back a token of a causal model attends.")]
-Size = Annotated[str, Option(help="auto, tiny, small, medium or large.")]
-Steps = Annotated[str, Option(help="Training steps, or auto.")]
-Align = Annotated[str, Option(help="For several rates: native keeps each, and resample brings all to the fastest.")]
-Init = Annotated[str | None, Option(help="A saved model to go on from.")]
-RandomState = Annotated[int, Option(help="The seed.")]
-TimeLimit = Annotated[float | None, Option(help="Seconds for all the training together.")]
+_TRAINING = f"refit {FIRST_READING} rpm patch stride tokenizer mix_channels size steps init random_state time_limit"
+_RUNNING = "device progress json"
+_OF_WINDOWS = "label group window hop classes background test test_groups members history align"
+_HOLDOUT = "test test_groups folds refit"
 
 
 @app.command("classify", help="Label photos, or windows of recordings.")
 @app.command("regress", help="Give a number for windows of recordings.")
+@shared(_OF_WINDOWS, _TRAINING, "precision", _RUNNING, "report")
 def fit_windows(
     command: typer.Context,
-    data: options.Data,
-    out: options.ModelOut,
-    label: options.Label = None,
-    group: options.Group = None,
-    window: Annotated[str, Option(help=f"What one answer sees. {_LENGTH}")] = "auto",
-    hop: Hop = "auto",
+    data: Data,
+    out: ModelOut,
     target: Annotated[
-        str, Option(help="To regress a label that varies: its value at a window's end, or its mean there.")
+        str, Option(help="To regress a varying label: its value at a window's end, or its mean.")
     ] = "end",
-    classes: options.Classes = None,
-    background: options.Background = None,
-    test: Test = None,
-    test_groups: options.TestGroups = None,
     folds: Annotated[int | None, Option(help="Score by cross-validation.")] = None,
-    refit: Refit = None,
-    channels: options.Channels = None,
-    exclude: options.Exclude = None,
-    missing: options.Missing = None,
-    time: options.Time = None,
-    rate: options.Rate = None,
-    dayfirst: options.DayFirst = None,
-    variable: options.Variable = None,
-    value: options.Value = None,
-    rpm: options.Rpm = None,
-    patch: Patch = "auto",
-    stride: Stride = "auto",
-    tokenizer: Tokenizer = "auto",
-    mix_channels: MixChannels = True,
-    align: Align = "native",
     max_tokens: Annotated[int, Option(help="With a token for each event: the most in one window.")] = 512,
     causal: Annotated[bool, Option(help="Answer at every stride of a stream, from cached attention.")] = False,
-    history: History = "auto",
-    backbone: Annotated[
-        str, Option(help="For photos: a hub name, a folder, scratch, or auto (DINOv2 small).")
-    ] = "auto",
+    backbone: Annotated[str, Option(help="For photos: a hub name, a folder, scratch, or auto (DINOv2).")] = "auto",
     finetune: Annotated[str, Option(help="For photos: head, all, a number of last blocks, or auto.")] = "auto",
     image_size: Annotated[str, Option(help="For photos: a side (224), height x width (224x336) or auto.")] = "auto",
-    precision: options.Precision = "auto",
-    size: Size = "auto",
-    steps: Steps = "auto",
-    init: Init = None,
-    random_state: RandomState = 0,
-    time_limit: TimeLimit = None,
-    device: options.Device = "auto",
-    progress: options.Progress = None,
-    json: options.Json = False,
-    report: options.Report = None,
+    **options: Any,
 ) -> None:
-    check_out(out, report)
-    from patchloom.reading.labelled.photos import as_photos, holds_photos
+    from patchloom.reading.labelled.photos import holds_photos
 
-    ways = {"test_groups": options.split_list(test_groups), "folds": folds}
-    for_photos = {"backbone", "finetune", "image_size", "precision"}
-    changed = {
-        each.name or "" for each in command.command.params if command.params[each.name or ""] not in (each.default, ())
-    }
+    options, classify = dict(command.params) | options, command.info_name == "classify"
+    defaults = {parameter.name: parameter.default for parameter in command.command.params}
+    changed = {name for name, value in options.items() if value != defaults[name]}
     if backbone != "auto" or holds_photos(data):
-        shared = {
-            "data",
-            "out",
-            "label",
-            "group",
-            "test",
-            "refit",
-            "json",
-            "report",
-            *ways,
-            *patchloom.ImageClassifier().get_params(),
-        }
-        _refuse(changed - shared, "recordings, but these are photos")
-        if command.info_name != "classify":
+        usable = {"data", "out", "label", "group", "json", "report", *_HOLDOUT.split()}
+        _refuse(changed - usable - set(patchloom.ImageClassifier().get_params()), "recordings, but these are photos")
+        if not classify:
             raise InputError("these are photos, which can be classified but not regressed")
-        photos = as_photos(data, label=label, group=group)
-        test_photos = as_photos(test, label=label, group=group) if test else None
-        tell(f"{len(photos):,} photos in {photos.table['label'].nunique():,} classes")
-        photo_fitter = fitter_for(patchloom.ImageClassifier, command.params, test=test_photos, **ways)
-        run(photo_fitter, photo_fitter.photos, photos, command.params)
-        return
-    _refuse(changed & for_photos, "photos, but these are recordings")
-    _refuse(changed & {"target"} if command.info_name == "classify" else set(), "fit regress")
-    labelling = options.given(label=label, group=group, classes=options.list_or_mapping(classes), background=background)
-
-    def read(paths: list[str]) -> "patchloom.Dataset":
-        return patchloom.read_dataset(paths, **labelling, **options.reading(command.params))
-
-    dataset, held_out = read(data), read(test) if test else None
-    dataset.check_labelled()
-    tell(f"{len(dataset):,} cases in {len(dataset.recordings):,} recordings")
-    kind = patchloom.Classifier if command.info_name == "classify" else patchloom.Regressor
-    fitter = fitter_for(kind, command.params, test=held_out, **ways)
-    run(fitter, fitter.windows, fitter.template.training_data(dataset), command.params)
+        return _fit(patchloom.ImageClassifier, data, out, options)
+    _refuse(changed & {"backbone", "finetune", "image_size", "precision"}, "photos, but these are recordings")
+    _refuse(changed & {"target"} if classify else set(), "fit regress")
+    return _fit(patchloom.Classifier if classify else patchloom.Regressor, data, out, options)
 
 
 @app.command("pretrain", help="Learn from recordings with no labels, as a start for classify or regress --init.")
-def fit_pretrainer(
-    command: typer.Context,
-    data: options.Data,
-    out: options.ModelOut,
-    window: Annotated[str, Option(help=f"What the later model's answers will see. {_LENGTH}")] = "auto",
-    hop: Hop = "auto",
-    group: options.Group = None,
-    test_groups: options.TestGroups = None,
-    refit: Refit = None,
-    channels: options.Channels = None,
-    exclude: options.Exclude = None,
-    missing: options.Missing = None,
-    time: options.Time = None,
-    rate: options.Rate = None,
-    dayfirst: options.DayFirst = None,
-    variable: options.Variable = None,
-    value: options.Value = None,
-    rpm: options.Rpm = None,
-    patch: Patch = "auto",
-    stride: Stride = "auto",
-    tokenizer: Tokenizer = "auto",
-    mix_channels: MixChannels = True,
-    align: Align = "native",
-    size: Size = "auto",
-    steps: Steps = "auto",
-    init: Init = None,
-    random_state: RandomState = 0,
-    time_limit: TimeLimit = None,
-    device: options.Device = "auto",
-    progress: options.Progress = None,
-    json: options.Json = False,
-) -> None:
-    check_out(out, None)
-    from patchloom.reading.labelled.datasets import read_faults
-
-    dataset = read_faults(data, None, group, **options.reading(command.params))
-    fitter = fitter_for(patchloom.Pretrainer, command.params, test_groups=options.split_list(test_groups))
-    run(fitter, fitter.pretraining, dataset, command.params)
+@shared("window hop group test_groups align", _TRAINING, _RUNNING)
+def fit_pretrainer(data: Data, out: ModelOut, **options: Any) -> None:
+    _fit(patchloom.Pretrainer, data, out, options)
 
 
 @app.command("forecast", help="Forecast a series, or many.")
+@shared("horizon targets known series context members test", _TRAINING, _RUNNING, "report")
 def fit_forecaster(
-    command: typer.Context,
-    data: options.Data,
-    out: options.ModelOut,
-    horizon: Annotated[str, Option(help=f"How far ahead. {_LENGTH}")] = "auto",
-    targets: options.Targets = None,
-    known: options.Known = None,
-    calendar: options.Calendar = False,
-    series: options.Series = None,
-    context: Annotated[str, Option(help="How much of the past a forecast sees.")] = "auto",
+    data: Data,
+    out: ModelOut,
+    calendar: Annotated[bool, Option("--calendar", help="Also learn from the hour, weekday and season.")] = False,
     validation: Annotated[str, Option(help="The share or length at the end that chooses settings.")] = "0.15",
-    test: Test = None,
-    refit: Refit = None,
-    channels: options.Channels = None,
-    exclude: options.Exclude = None,
-    missing: options.Missing = None,
-    time: options.Time = None,
-    rate: options.Rate = None,
-    dayfirst: options.DayFirst = None,
-    variable: options.Variable = None,
-    value: options.Value = None,
-    rpm: options.Rpm = None,
-    patch: Patch = "auto",
-    stride: Stride = "auto",
-    tokenizer: Tokenizer = "auto",
-    mix_channels: MixChannels = False,
-    size: Size = "auto",
-    steps: Steps = "auto",
-    init: Init = None,
-    random_state: RandomState = 0,
-    time_limit: TimeLimit = None,
-    device: options.Device = "auto",
-    progress: options.Progress = None,
-    json: options.Json = False,
-    report: options.Report = None,
+    **options: Any,
 ) -> None:
-    check_out(out, report)
-    arguments = command.params | {name: options.split_list(command.params[name]) for name in ("targets", "known")}
-    model, reading = fitter_for(patchloom.Forecaster, arguments).template, options.reading(arguments)
-    recordings, held_out = model.history_in(data, **reading), model.history_in(test, **reading) if test else None
-    fitter = fitter_for(patchloom.Forecaster, arguments, test=held_out)
-    run(fitter, fitter.forecasts, recordings, command.params)
+    _fit(patchloom.Forecaster, data, out, options | {"calendar": calendar, "validation": validation})
 
 
 @app.command("detect", help="Learn normal running, to raise alarms at anything else.")
+@shared("normal group test members history align", _TRAINING, _RUNNING, "report")
 def fit_detector(
-    command: typer.Context,
-    data: options.Data,
-    out: options.ModelOut,
+    data: Data,
+    out: ModelOut,
     false_alarms: Annotated[str, Option(help="The tolerable rate ('1/day') or share of the time (0.01).")] = "auto",
     label: Annotated[str | None, Option(help="A column that marks faults. They are scored, never trained on.")] = None,
-    normal: options.Normal = None,
-    group: options.Group = None,
-    test: Test = None,
-    refit: Refit = None,
-    channels: options.Channels = None,
-    exclude: options.Exclude = None,
-    missing: options.Missing = None,
-    time: options.Time = None,
-    rate: options.Rate = None,
-    dayfirst: options.DayFirst = None,
-    variable: options.Variable = None,
-    value: options.Value = None,
-    rpm: options.Rpm = None,
-    history: History = "auto",
-    patch: Patch = "auto",
-    stride: Stride = "auto",
-    tokenizer: Tokenizer = "auto",
-    mix_channels: MixChannels = False,
-    align: Align = "native",
-    size: Size = "auto",
-    steps: Steps = "auto",
-    init: Init = None,
-    random_state: RandomState = 0,
-    time_limit: TimeLimit = None,
-    device: options.Device = "auto",
-    progress: options.Progress = None,
-    json: options.Json = False,
-    report: options.Report = None,
+    **options: Any,
 ) -> None:
-    check_out(out, report)
-    from patchloom.reading.labelled.datasets import read_faults
+    _fit(patchloom.AnomalyDetector, data, out, options | {"false_alarms": false_alarms, "label": label})
 
-    reading = options.reading(command.params)
-    dataset = read_faults(data, label, group, labelled=not test, **reading)
-    held_out = read_faults(test, label, group, **reading) if test else None
-    fitter = fitter_for(patchloom.AnomalyDetector, command.params, test=held_out)
-    run(fitter, partial(fitter.detections, normal=options.split_list(normal)), dataset, command.params)
+
+def _fit(estimator: type[Any], data: list[str], out: Path, options: dict[str, Any]) -> None:
+    from patchloom.scoring.reports import check_report
+
+    report = None if is_follower() else options.get("report")
+    check_report(report)
+    model = estimator(**pick(options, *estimator().get_params()))
+    result = patchloom.fit_and_score(model, data, out=out, **pick(options, _HOLDOUT, LABELLING, FIRST_READING))
+    if is_follower():
+        return
+    tell(about := result.model.describe())
+    which = f"then refitted on {result.refitted_on}" if result.refitted_on else "the very model scored, not refitted"
+    print_evaluation(result.evaluation, options["json"], f"Saved {out} ({which})")
+    if report is not None:
+        result.evaluation.report(report, f"{out.resolve().name}: {about}")
+    exit_if_unread(result.evaluation.unread)
 
 
 def _refuse(names: set[str], what: str) -> None:

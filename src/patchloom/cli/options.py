@@ -1,5 +1,7 @@
 """Options that several commands share. They carry the Python names."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,72 +9,96 @@ from typer import Argument, Option
 
 Model = Annotated[str, Argument(help="A model folder, a checkpoint folder or a hub name.", show_default=False)]
 Data = Annotated[list[str], Argument(help="Files, folders or globs.", show_default=False)]
-Out = Annotated[Path | None, Option(help="A .csv, .parquet or .jsonl file. Default: CSV on standard output.")]
 ModelOut = Annotated[Path, Option(help="The model folder to write.", show_default=False)]
-Json = Annotated[bool, Option("--json", help="Print the score as JSON.")]
-Report = Annotated[Path | None, Option(help="Also write the score, with a picture, as this HTML file.")]
-Device = Annotated[str, Option(help="auto (a GPU when there is one), cpu or cuda.")]
-Precision = Annotated[str, Option(help="For images: auto (16-bit where the processor has it) or float32.")]
-Progress = Annotated[bool | None, Option(help="Show progress bars. Default: on a terminal.", show_default=False)]
+LENGTH = "Samples (256), a duration (2.56s), revolutions (0.25rev) or auto."
 
-Label = Annotated[str | None, Option(help="The column of labels.")]
-Group = Annotated[str | None, Option(help="The column that names the machine or person; never split across.")]
-Classes = Annotated[str | None, Option(help="Labels to keep: 'walk,run'. 'walk=move,run=move' merges.")]
-Background = Annotated[str | None, Option(help="A class for unlabelled time.")]
-TestGroups = Annotated[str | None, Option(help="Score on these groups: '2,4'.")]
-Normal = Annotated[
-    str | None, Option(help="For a detector: the labels that are no fault. Default: 0, normal, ok, healthy.")
-]
-Channels = Annotated[str | None, Option(help="Columns to use, by name or glob: 'acc*,rpm'. 'DE=*_DE_time' renames.")]
-Exclude = Annotated[str | None, Option(help="Columns to leave out, by name or glob.")]
-Missing = Annotated[str | None, Option(help="Values that mean no reading: '-1,ERR'. '' keeps -9999 and the like.")]
-Time = Annotated[str | None, Option(help="The time column.")]
-Rate = Annotated[float | None, Option(help="Samples a second, where the data does not say.")]
-DayFirst = Annotated[bool | None, Option("--dayfirst/--monthfirst", help="How to read 01/02/2024.", show_default=False)]
-Variable = Annotated[str | None, Option(help="In a long table: the column that names each reading.")]
-Value = Annotated[str | None, Option(help="In a long table: the column that holds each reading.")]
-Rpm = Annotated[float | None, Option(help="Shaft speed, for lengths in revolutions.")]
-Targets = Annotated[str | None, Option(help="The channels to forecast; the others are then covariates. Default: all.")]
-Known = Annotated[str | None, Option(help="Covariates whose coming values are known: 'price,holiday'.")]
-Calendar = Annotated[bool, Option("--calendar", help="Also learn from the hour, the weekday and the season.")]
-Series = Annotated[str | None, Option(help="In a table of many series: the column that says which a row is of.")]
-Dask = Annotated[str | None, Option(help="Share the work among the workers of the Dask scheduler at this address.")]
-Join = Annotated[bool, Option("--join", help="The files are the sensors of one recording.")]
-Per = Annotated[str, Option(help="A row per 'window' or 'case'; for a detector, per 'event' or 'step'.")]
+# name: type, default, help, and any flags that are not the usual ones
+_SHARED: dict[str, tuple[Any, ...]] = {
+    "out": (Path, None, "A .csv, .parquet or .jsonl file. Default: CSV on standard output."),
+    "json": (bool, False, "Print the score as JSON.", "--json"),
+    "report": (Path, None, "Also write the score, with a picture, as this HTML file."),
+    "device": (str, "auto", "auto (a GPU when there is one), cpu or cuda."),
+    "precision": (str, "auto", "For images: auto (16-bit where the processor has it) or float32."),
+    "progress": (bool, None, "Show progress bars. Default: on a terminal."),
+    "dask": (str, None, "Share the work among the workers of the Dask scheduler at this address."),
+    "join": (bool, False, "The files are the sensors of one recording.", "--join"),
+    "label": (str, None, "The column of labels."),
+    "group": (str, None, "The column that names the machine or person. A group is never on both sides of a split."),
+    "classes": (str, None, "Labels to keep: 'walk,run'. 'walk=move,run=move' merges."),
+    "background": (str, None, "A class for unlabelled time."),
+    "normal": (str, None, "For a detector: the labels that are not faults. Default: 0, normal, ok, healthy."),
+    "test": (list[str], None, "Score on this data instead of a held-out part."),
+    "test_groups": (str, None, "Score on these groups: '2,4'."),
+    "refit": (bool, None, "Train on all the data after scoring. Default: unless a test set is named."),
+    "channels": (str, None, "Columns to use, by name or glob: 'acc*,rpm'. 'DE=*_DE_time' renames."),
+    "exclude": (str, None, "Columns to leave out, by name or glob."),
+    "missing": (str, None, "Values that mean no reading: '-1,ERR'. '' keeps -9999 and the like."),
+    "time": (str, None, "The time column."),
+    "rate": (float, None, "Samples a second, where the data does not say."),
+    "dayfirst": (bool, None, "How to read 01/02/2024.", "--dayfirst/--monthfirst"),
+    "variable": (str, None, "In a long table: the column that names each reading."),
+    "value": (str, None, "In a long table: the column that holds each reading."),
+    "rpm": (float, None, "Shaft speed, for lengths in revolutions."),
+    "window": (str, "auto", f"What one answer sees. {LENGTH}"),
+    "hop": (str, "auto", "From one window to the next; auto is half a window."),
+    "horizon": (str, "auto", f"How far ahead to forecast. {LENGTH}"),
+    "context": (str, "auto", "How much of the past a forecast sees."),
+    "targets": (str, None, "The channels to forecast; the others are then covariates. Default: all."),
+    "known": (str, None, "Covariates whose coming values are known: 'price,holiday'."),
+    "series": (str, None, "In a table of many series: the column that says which a row belongs to."),
+    "members": (str, "auto", "The methods to blend, such as 'transformer,ridge', or auto."),
+    "history": (str, "auto", "How far back a token of a causal model attends."),
+    "align": (str, "native", "For several rates: native keeps each, and resample brings all to the fastest."),
+    "patch": (str, "auto", f"The length of a token. {LENGTH}"),
+    "stride": (str, "auto", "From one patch to the next."),
+    "tokenizer": (str, "auto", "auto, linear, conv, values, adaptive or learned. For irregular data: bins or events."),
+    "mix_channels": (
+        bool,
+        None,
+        "Let channels meet inside the transformer. Default: on, but off to forecast or detect.",
+    ),
+    "size": (str, "auto", "auto, tiny, small, medium or large."),
+    "steps": (str, "auto", "Training steps, or auto."),
+    "init": (str, None, "A saved model to go on from."),
+    "random_state": (int, 0, "The seed."),
+    "time_limit": (float, None, "Seconds for all the training together."),
+}
+READING = "channels missing time rate dayfirst"  # a fitted model remembers the other ones
+FIRST_READING = f"{READING} exclude variable value"
+LABELLING = "label group classes background normal"
+_LISTS = ("exclude", "missing", "normal", "test_groups", "targets", "known", "members", "quantiles")
 
 
-def split_list(text: str | None) -> list[str] | None:
-    return None if text is None else [item.strip() for item in text.split(",") if item.strip()]
+def shared(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add options, named in texts with spaces between, to a command that takes them as `**options`."""
+
+    def add(command: Callable[..., None]) -> Callable[..., None]:
+        *parameters, _ = inspect.signature(command).parameters.values()
+        for name in " ".join(names).split():
+            kind, default, text, *flags = _SHARED[name]
+            annotation = Annotated[kind | None, Option(*flags, help=text, show_default=default is not None)]  # type: ignore[valid-type]
+            parameters.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+            )
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return command
+
+    return add
 
 
-def list_or_mapping(text: str | None) -> list[str] | dict[str, str] | None:
-    """ "a,b" as a list; "a=x,b" as {"a": "x", "b": "b"}."""
-    items = split_list(text)
-    if items is None or not any("=" in item for item in items):
-        return items
-    return {key.strip(): (value or key).strip() for key, _, value in (item.partition("=") for item in items)}
+def pick(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Those of the named options that were given, with lists and mappings in their Python form."""
+    picked = {name: options[name] for name in " ".join(names).split() if options.get(name) is not None}
+    picked |= {name: split_list(picked[name]) for name in _LISTS if name in picked}
+    return picked | {name: _list_or_mapping(picked[name]) for name in ("channels", "classes") if name in picked}
 
 
-def given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+def split_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
 
 
-def reading(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The readers' options among a command's arguments."""
-    return given(
-        channels=list_or_mapping(arguments.get("channels")),
-        exclude=split_list(arguments.get("exclude")),
-        missing=split_list(arguments.get("missing")),
-        **{name: arguments.get(name) for name in ("time", "rate", "dayfirst", "variable", "value")},
-    )
-
-
-def files_for(model: Any, paths: list[str]) -> list[Path]:
-    """The photos or the recordings among files, folders and globs, as the model takes."""
-    from patchloom.data.paths import IMAGE_SUFFIXES, find_files
-
-    if model.kind == "image":
-        return find_files(paths, IMAGE_SUFFIXES)
-    from patchloom.reading.files import find_recordings  # with pandas, which photos do without
-
-    return find_recordings(paths)
+def _list_or_mapping(text: str) -> list[str] | dict[str, str]:
+    """The text "a,b" is a list, and "a=x,b" is {"a": "x", "b": "b"}."""
+    if not any("=" in item for item in split_list(text)):
+        return split_list(text)
+    return {key.strip(): (value or key).strip() for key, _, value in (item.partition("=") for item in split_list(text))}

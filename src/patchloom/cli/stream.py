@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,32 +13,24 @@ import typer
 from typer import Option
 
 import patchloom
-from patchloom.cli import options
+from patchloom.cli.options import READING, Model, pick, shared
 from patchloom.cli.terminal import tell
 from patchloom.errors import InputError
 from patchloom.scoring.tables import write_json_lines
 
 
+@shared(READING, "device")
 def stream(
-    command: typer.Context,
-    model: options.Model,
-    mqtt: Annotated[
-        str | None, Option(help="Listen to mqtt://[user[:password]@]host[:port]/topic.", metavar="URL")
-    ] = None,
+    model: Model,
+    mqtt: Annotated[str | None, Option(help="Listen to mqtt://[user[:pass]@]host[:port]/topic.", metavar="URL")] = None,
     state: Annotated[Path | None, Option(help="Go on from this file, and keep it up to date.")] = None,
     silence: Annotated[str, Option(help="Report a source that sends nothing usable for this long ('30s').")] = "auto",
-    hop: Annotated[
-        str | None, Option(help="For a forecaster: from one forecast to the next. Default: a sample.")
-    ] = None,
-    channels: options.Channels = None,
-    missing: options.Missing = None,
-    time: options.Time = None,
-    rate: options.Rate = None,
-    dayfirst: options.DayFirst = None,
-    device: options.Device = "auto",
+    hop: Annotated[str | None, Option(help="For a forecaster: from one forecast to the next. Default: 1.")] = None,
+    **options: Any,
 ) -> None:
     """Run a sensor model live: CSV or JSON Lines in, JSON Lines out."""
     from patchloom.data.lengths import duration_seconds
+    from patchloom.models.loading import job_of
     from patchloom.store.atomic import check_writable
     from patchloom.store.state import owning
     from patchloom.streaming.mqtt import Subscription
@@ -49,15 +42,11 @@ def stream(
         raise InputError(f"--silence is {silence!r}; give a duration such as 30s")
     if state is not None:
         check_writable(state)
-    loaded = patchloom.load(model, device=device)
-    if loaded.kind == "image":
-        raise InputError(f"{model} is an image model; only sensor models run on a stream")
-    if hop is not None and loaded.kind != "forecaster":
-        raise InputError(f"--hop is for a forecaster; a {loaded.kind} keeps the one that it was fitted with")
-    settings = options.reading(command.params) | options.given(hop=hop)
-    period = 1 / (rate or loaded.rate_ or 1)
+    job = job_of(patchloom.load(model, device=options["device"]))
+    opener = partial(job.open_stream, hop, from_text=True, **pick(options, READING))
+    period = 1 / (options["rate"] or getattr(job.model, "rate_", None) or 1)
     with nullcontext() if state is None else owning(state):
-        service = Service(lambda: loaded.stream(from_text=True, **settings), state, patience or max(10, 5 * period))
+        service = Service(opener, state, patience or max(10, 5 * period))
         identity = service.identity if state else None
         source = Pipe(sys.stdin.fileno()) if mqtt is None else Subscription(mqtt, identity, service.session)
         with _deferred_signals() as stops:

@@ -2,30 +2,21 @@
 
 import json
 import logging
-import os
-import re
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
 
+from patchloom.errors import check_picture_name
+from patchloom.runtime.workers import is_follower, under_torchrun
+from patchloom.scoring.tables import printable
+from patchloom.store.atomic import check_writable
+
 if TYPE_CHECKING:
     from patchloom.scoring.evaluation import Evaluation
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def is_follower() -> bool:
-    """Whether torchrun started this process as a worker other than the first."""
-    return under_torchrun() and os.environ.get("RANK") != "0"
 
 
 def tell(message: str) -> None:
@@ -34,10 +25,7 @@ def tell(message: str) -> None:
 
 
 def print_evaluation(result: "Evaluation", as_json: bool, closing: str | None = None) -> None:
-    if as_json:
-        print(json.dumps(result.to_dict()))
-    else:
-        print(printable(str(result)))
+    print(json.dumps(result.to_dict()) if as_json else printable(str(result)))
     if closing:
         print(printable(closing), file=sys.stderr if as_json else sys.stdout)
 
@@ -48,9 +36,33 @@ class NoteHandler(logging.Handler):
     shown: frozenset[str] = frozenset()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self.shown:
+        if record.levelno == logging.INFO:
+            tell(record.getMessage())
+        elif (message := record.getMessage()) not in self.shown:
             self.shown |= {message}
             tell(f"note: {message}")
+
+
+def check_picture(path: Path | None) -> None:
+    if path is not None:
+        check_picture_name(path)
+        check_writable(path)
+
+
+@contextmanager
+def counting_errors() -> Iterator[Callable[[str], None]]:
+    """Yields a function that reports an input which could not be read. If there were any, the exit status is 1."""
+    count = 0
+
+    def on_error(cause: str) -> None:
+        nonlocal count
+        count += 1
+        tell(f"error: {cause}")
+
+    yield on_error
+    if count:
+        tell(f"{count:,} of the files could not be read")
+        raise typer.Exit(1)
 
 
 def exit_if_unread(causes: list[str]) -> None:

@@ -3,12 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from patchloom.data.events import Coding
 from patchloom.data.grid import Signal, on_grid, same_rate
 from patchloom.data.holding import Cadence, cadences, held, readings
 from patchloom.data.lengths import describe_rate
@@ -18,6 +17,8 @@ from patchloom.data.watch import longest_pauses
 from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 
+_MOST_NOTES = 5
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -25,13 +26,12 @@ class Schema:
     named: bool
     rate: float | None
     read_options: dict[str, Any] = field(default_factory=dict)
-    # Of the training samples, per channel:
+    # For each channel, over the training samples:
     mean: list[float] = field(default_factory=list)
-    spread: list[float] = field(default_factory=list)
+    std: list[float] = field(default_factory=list)
     causal: bool = False  # resampling may not read ahead
     units: list[str | None] = field(default_factory=list)
-    slow: list[Any] = field(default_factory=list)  # a `Cadence` for each channel that keeps its own rate
-    coding: dict[str, Any] | None = None  # for events: a `Coding`, whose bins are the channels
+    slow: list[Cadence] = field(default_factory=list)  # the channels that keep their own rates
     holds: bool = False  # resampling takes the latest reading, with no delay and nothing from later
     # In training, each channel's longest run of samples with no value, and with no change:
     longest_missing: list[int | None] = field(default_factory=list)
@@ -49,7 +49,9 @@ class Schema:
                 f"{first.source} holds events, which only a classifier or a regressor takes, as bins or events"
             )
         rate = common_rate(recordings, lowest)
-        if rate and (unknown := [own.source for own in recordings if not own.rate and len(own) > 1]):
+        if rate and (
+            unknown := [recording.source for recording in recordings if not recording.rate and len(recording) > 1]
+        ):
             raise InputError(f"{listed(unknown, 3)} has no sampling rate, though other recordings do; give rate")
         slow = cadences(recordings, first.channels, rate) if native else []
         return cls(
@@ -60,11 +62,17 @@ class Schema:
         """Note the training recordings that have more channels than the model, or a lower rate."""
         known = set(map(name_key, self.channels))
         extra = {
-            name: own.source for own in recordings if own.named for name in own.channels if name_key(name) not in known
+            name: recording.source
+            for recording in recordings
+            if recording.named
+            for name in recording.channels
+            if name_key(name) not in known
         }
         if extra and self.named:
             note(f"{listed(extra)} is left out, since only some files have it, such as {next(iter(extra.values()))}")
-        if self.rate and (slow := [own.source for own in recordings if (own.rate or np.inf) < 0.9 * self.rate]):
+        if self.rate and (
+            slow := [recording.source for recording in recordings if (recording.rate or np.inf) < 0.9 * self.rate]
+        ):
             note(f"{listed(slow, 5)} is slower than most files, and is brought up to {describe_rate(self.rate)}")
 
     @property
@@ -72,34 +80,23 @@ class Schema:
         """How a `Gridder` meets another rate."""
         return "hold" if self.holds else "causal" if self.causal else "filter"
 
-    @classmethod
-    def of_events(cls, recordings: Sequence[Recording], rate: float, least_bins: int) -> "Schema":
-        coding = Coding.learn(recordings, least_bins)
-        return cls(coding.channels, True, rate, dict(recordings[0].read_options), coding=asdict(coding))
-
-    @property
-    def cadences(self) -> list[Cadence]:
-        return [Cadence(*each) for each in self.slow]
-
     def part(self, places: Sequence[int]) -> "Schema":
-        """Of some channels only, to match and convert them."""
+        """The schema of some channels, with enough to match and convert them."""
         channels, units = [self.channels[place] for place in places], [self.units[place] for place in places]
         return Schema(channels, self.named, self.rate, units=units)
 
     def thinning(self, patch: int, stride: int) -> list[int]:
         """For each channel, the longest step that loses no reading, divides both lengths and leaves two samples."""
         steps, common = [1] * len(self.channels), math.gcd(patch, stride)
-        for channel, period, _ in self.cadences:
+        for channel, period, _ in self.slow:
             longest = max(1, min(int(period * (self.rate or 1) + 0.01), patch // 2))
             steps[channel] = next(step for step in range(longest, 0, -1) if common % step == 0)
         return steps
 
     def measured(self, samples: np.ndarray, only_moments: bool = False) -> "Schema":
         """With the statistics of (time, channels) training samples."""
-        mean, spread = _moments(samples)
-        if self.coding:  # scores and roots of counts are on one scale already, and a rare one must stay small
-            spread = np.fmax(spread, 1)
-        schema = replace(self, mean=np.nan_to_num(mean).tolist(), spread=np.nan_to_num(spread).tolist())
+        mean, std = _moments(samples)
+        schema = replace(self, mean=np.nan_to_num(mean).tolist(), std=np.nan_to_num(std).tolist())
         if only_moments:
             return schema
         empty = [name for name, level in zip(self.channels, mean, strict=True) if np.isnan(level)]
@@ -107,19 +104,17 @@ class Schema:
             raise InputError("the training data holds no values")
         if empty:
             note(f"{listed(empty)} holds no values in the training data")
-        missing, flat = longest_pauses(samples[: 0 if self.coding else None])
+        missing, flat = longest_pauses(samples)
         return replace(schema, longest_missing=missing, longest_flat=flat)
 
     @property
     def scale(self) -> np.ndarray:
-        """The spread, made safe to divide by."""
-        spread, level = np.array(self.spread), np.abs(self.mean)
-        return np.where(spread > level * 1e-14, spread, np.where(level > 0, level, 1.0))
+        """The standard deviation, made safe to divide by."""
+        std, level = np.array(self.std), np.abs(self.mean)
+        return np.where(std > level * 1e-14, std, np.where(level > 0, level, 1.0))
 
     def conform(self, recording: Recording, longest_gap: int) -> Signal:
         """A recording's channels in the model's order, units and rate."""
-        if self.coding and self.rate:
-            return Coding(**self.coding).signal(recording, self.rate)
         recording = recording.with_rate(self.rate)
         names = self.match(recording)
         fast = recording
@@ -180,15 +175,14 @@ class Schema:
     def check_scale(self, samples: np.ndarray, only_units: bool = False) -> None:
         """Name channels of (time, channels) samples that are empty, or grossly unlike the training data.
 
-        With `only_units`, as for a detector, only those that are like it but for a factor.
+        With `only_units`, as for a detector, name only those that differ from it by a constant factor.
         """
-        if self.coding:
-            return
         if np.isnan(samples[0]).any() and (empty := np.isnan(samples).all(0)).any():
             note(f"{listed(np.array(self.channels)[empty])} holds no values, and is masked")
-        mean, spread = _moments(samples[:: 1 + len(samples) // 20_000])
+        notes = []
+        mean, std = _moments(samples[:: 1 + len(samples) // 20_000])
         for index, name in enumerate(self.channels):
-            now, then = np.array([mean[index], spread[index]]), np.array([self.mean[index], self.spread[index]])
+            now, then = np.array([mean[index], std[index]]), np.array([self.mean[index], self.std[index]])
             factor = np.hypot(*now) / (np.hypot(*then) or np.nan)
             # Another unit scales the level and its variation alike. So does a fault, in a signal with no level.
             scaled = (
@@ -200,10 +194,14 @@ class Schema:
                 advice = (
                     "check its unit" if scaled else "its unit or axis may differ, or the model has seen nothing like it"
                 )
-                note(
+                notes.append(
                     f"{name} is about {now[0]:.3g} ± {now[1]:.3g}, but was {then[0]:.3g} ± {then[1]:.3g} in "
                     f"training: {advice}"
                 )
+        for message in notes[:_MOST_NOTES]:
+            note(message)
+        if len(notes) > _MOST_NOTES:
+            note(f"{len(notes) - _MOST_NOTES:,} more channels are unlike the training data")
 
 
 def commonest_channels(recordings: Sequence[Recording]) -> Recording:
@@ -227,5 +225,5 @@ def _moments(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     for column in samples.T:
         values = column[~np.isnan(column)].astype(np.float64, copy=False)
         moments.append((values.mean(), values.std()) if len(values) else (np.nan, np.nan))
-    mean, spread = np.array(moments).T
-    return mean, spread
+    mean, std = np.array(moments).T
+    return mean, std

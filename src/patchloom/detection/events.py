@@ -7,8 +7,8 @@ import pandas as pd
 
 from patchloom.data.watch import STATES
 
-CALM_STEPS = 8  # end an event
-STOPPED_SCORE = 2  # of a step with a dead or stuck sensor, in thresholds
+CALM_STEPS = 8  # this many steps with no alarm end an event
+STOPPED_SCORE = 2  # a step with a dead or stuck sensor scores at least this many times the threshold
 
 
 def events(steps: pd.DataFrame, channels: Sequence[str], threshold: float) -> pd.DataFrame:
@@ -18,24 +18,24 @@ def events(steps: pd.DataFrame, channels: Sequence[str], threshold: float) -> pd
     """
     scores, states = (steps[[f"{kind}_{name}" for name in channels]].to_numpy() for kind in ("score", "state"))
     working = np.where(states > 0, 0, scores)
-    loud = working.max(1, initial=0) > threshold
-    table = _deviations(steps[loud], working[loud], channels, threshold)
+    alarming = working.max(1, initial=0) > threshold
+    table = _deviations(steps[alarming], working[alarming], channels, threshold)
     stops = []
     for place in np.flatnonzero(states.any(0)).tolist():
         for state in set(states[:, place]) - {0}:
             rows = np.flatnonzero(states[:, place] == state)
             first, last = _bounds(steps.index[rows], 1)
             peaks = np.fmax.reduceat(scores[rows, place], first).clip(min=STOPPED_SCORE * threshold)
-            own = _rows(steps.iloc[rows], first, last, peaks, STATES[state], channels, np.eye(1, len(channels), place))
+            stop = _rows(steps.iloc[rows], first, last, peaks, STATES[state], channels, np.eye(1, len(channels), place))
             # Until a sensor is known to be stuck, it alarms as one that has gone quiet. That is the same event.
             quiet = table[table["channel"] == channels[place]]
-            before = np.searchsorted(quiet["last"], own["first"] - CALM_STEPS)
-            same = np.append(quiet["first"], np.inf)[before] < own["first"]
-            same &= np.append(quiet["last"], np.inf)[before] <= own["last"]
+            before = np.searchsorted(quiet["last"], stop["first"] - CALM_STEPS)
+            same = np.append(quiet["first"], np.inf)[before] < stop["first"]
+            same &= np.append(quiet["last"], np.inf)[before] <= stop["last"]
             for name in "start", "first":
-                own.loc[same, name] = quiet[name].array[before[same]]
+                stop.loc[same, name] = quiet[name].array[before[same]]
             table = table.drop(quiet.index[before[same]])
-            stops.append(own)
+            stops.append(stop)
     table = pd.concat([table, *stops] if len(table) else stops or [table]).sort_values("first", kind="stable")
     return table.drop(columns=["first", "last"]).reset_index(drop=True)
 
@@ -48,7 +48,9 @@ def _bounds(numbers: pd.Index, calm: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _deviations(steps: pd.DataFrame, scores: np.ndarray, channels: Sequence[str], threshold: float) -> pd.DataFrame:
     first, last = _bounds(steps.index, CALM_STEPS)
-    level, shape, peaks = (np.maximum.reduceat(own, first) for own in (*steps[["level", "shape"]].to_numpy().T, scores))
+    level, shape, peaks = (
+        np.maximum.reduceat(part, first) for part in (*steps[["level", "shape"]].to_numpy().T, scores)
+    )
     # Every channel scores a little all the time, so only what stands well above that is shared out.
     totals = np.add.reduceat((scores - threshold / 2).clip(min=0), first)
     kind, shares = np.where(level >= shape, "level", "shape"), totals / totals.sum(1, keepdims=True)

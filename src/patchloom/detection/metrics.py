@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.labels import label_key
 from patchloom.data.lengths import SECONDS
 from patchloom.detection.events import CALM_STEPS
-from patchloom.errors import InputError, listed
+from patchloom.detection.faults import truths
+from patchloom.detection.predictor import DetectorPredictor
+from patchloom.errors import InputError
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.scoring.evaluation import Evaluation
+from patchloom.scoring.plots import Picture, panels
 
 if TYPE_CHECKING:
-    from patchloom.detection.detector import AnomalyDetector
-
-_NORMAL = ("0", "false", "no", "normal", "ok", "good", "healthy", "nominal", "baseline")
+    from matplotlib.figure import Figure
 
 
 def runs(flags: np.ndarray, bridge: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -26,85 +26,51 @@ def runs(flags: np.ndarray, bridge: int = 0) -> tuple[np.ndarray, np.ndarray]:
     return np.delete(start, joined + 1), np.delete(end, joined)
 
 
-def faulty(data: Dataset, normal: Sequence[Any] | None = None) -> np.ndarray:
-    """For each case, whether its label is other than normal. A case with no label is normal."""
-    labels = data.segments["label"]
-    keys = labels.dropna().map(label_key).str.casefold() if labels.notna().any() else pd.Series(dtype="str")
-    known = keys.isin(_NORMAL if normal is None else [label_key(label).casefold() for label in normal])
-    if len(keys) and not known.any() and (normal is not None or keys.nunique() > 1) and not _leaves_time_free(data):
-        raise InputError(
-            f"none of the labels {listed(labels.dropna().unique())} means normal running; name it with normal"
-        )
-    return (~known).reindex(labels.index, fill_value=False).to_numpy(bool)
-
-
-def _leaves_time_free(data: Dataset) -> bool:
-    return bool((data.segments["end"] - data.segments["start"]).sum() < sum(map(len, data.recordings)))
-
-
-def truths(data: Dataset, normal: Sequence[Any] | None = None) -> list[np.ndarray]:
-    """For each row of each recording, whether it lies in a fault."""
-    truth = [np.zeros(len(recording), bool) for recording in data.recordings]
-    for recording, start, end in data.segments.loc[faulty(data, normal), ["recording", "start", "end"]].to_numpy():
-        truth[recording][start : max(end, start + 1)] = True
-    return truth
-
-
-def normal_starts(data: Dataset, normal: Sequence[Any] | None = None) -> list[int]:
-    """For each recording, the rows before its first fault."""
-    lengths = [int(truth.argmax()) if truth.any() else len(truth) for truth in truths(data, normal)]
-    if not any(lengths):
-        raise InputError("no recording starts with normal running; name the label that means it with normal")
-    return lengths
-
-
-def evaluate_detector(
-    model: "AnomalyDetector", data: Dataset, normal: Sequence[Any] | None = None, starts: Sequence[int] | None = None
+def score_alarms(
+    model: DetectorPredictor, data: Dataset, normal: Sequence[Any] | None = None, starts: Sequence[int] | None = None
 ) -> Evaluation:
-    """Sample by sample, from the rows `starts` on. One hit never counts for a whole event, save in `events_caught`."""
+    """Scores sample by sample, from the rows `starts` on. Only `events_caught` counts one hit for a whole fault."""
+    layout, threshold = model.state.layout, model.state.threshold
     tallies, timelines, trained_on, unseen = [], [], 0, 0
     groups = data.segments.drop_duplicates("recording").set_index("recording")["group"]
     for index, (recording, truth) in enumerate(zip(data.recordings, truths(data, normal), strict=True)):
         scores, step, seen = model.sample_scores(recording)
-        recording = recording.with_rate(model.rate_)
+        recording = recording.with_rate(layout.schema.rate)
         # A fault during which the logger gave nothing is missed.
-        rows = np.flatnonzero(
-            (~np.isnan(scores) | truth) & (np.arange(len(scores)) >= (starts[index] if starts else 0))
-        )
+        tested = np.arange(len(scores)) >= (starts[index] if starts else 0)
+        rows = np.flatnonzero((~np.isnan(scores) | truth) & tested)
         unseen += np.isnan(scores[rows]).sum()
         seconds, rate = recording.main.seconds(rows), recording.rate or 1.0
         # An alarm is known once the last sample of its step is in.
         known = seconds[np.searchsorted(step[rows], step[rows], "right") - 1]
-        bridge = CALM_STEPS * round(model.stride_ * rate / (model.rate_ or rate))
-        for name, alarm in (("model", scores[rows] > model.threshold_), ("baseline", np.ones(len(rows), bool))):
+        bridge = CALM_STEPS * round(layout.architecture.stride * rate / (layout.schema.rate or rate))
+        for name, alarm in (("model", scores[rows] > threshold), ("baseline", np.ones(len(rows), bool))):
             tally = _tally(truth[rows], alarm, seconds, known if name == "model" else seconds, bridge)
-            tallies.append(
-                {"who": name, "group": groups.get(index), "normal_time": (~truth[rows]).sum() / rate, **tally}
-            )
+            tally |= {"who": name, "group": groups.get(index), "normal_time": (~truth[rows]).sum() / rate}
+            tallies.append(tally)
         if len(rows):  # the highest of each stretch, so that no alarm is lost from the picture
             firsts = np.arange(0, len(rows), 1 + len(rows) // 2000)
-            peaks = {
-                "score": np.fmax.reduceat(scores[rows], firsts),
-                "fault": np.maximum.reduceat(truth[rows], firsts),
-            }
+            peaks = {"score": np.fmax.reduceat(scores[rows], firsts)}
+            peaks["fault"] = np.maximum.reduceat(truth[rows], firsts)
             timelines.append(pd.DataFrame({"path": recording.source, "seconds": seconds[firsts], **peaks}))
         trained_on += seen and starts is None
 
     table = pd.DataFrame(tallies)
-    own, timed = table[table["who"] == "model"], model.rate_ is not None
-    count = int(own[["hit", "missed", "false", "calm"]].to_numpy().sum())
+    ours, timed = table[table["who"] == "model"], layout.schema.rate is not None
+    count = int(ours[["hit", "missed", "false", "calm"]].to_numpy().sum())
     if not count:
         raise InputError("the data holds no values to score")
     baseline = _scores(table[table["who"] == "baseline"], timed) | ({"false_alarms_a_day": np.nan} if timed else {})
-    result = Evaluation(_scores(own, timed), "always alarm", baseline, count, "samples")
-    result.details = pd.concat(timelines, ignore_index=True).assign(threshold=model.threshold_)
-    if own["group"].notna().any():
-        by_group = {group: _scores(rows, timed) for group, rows in own.groupby("group")}
+    result = Evaluation(_scores(ours, timed), "always alarm", baseline, count, "samples")
+    result.details = pd.concat(timelines, ignore_index=True).assign(threshold=threshold)
+    result.picture = Picture("Alarm timeline", _timeline)
+    if ours["group"].notna().any():
+        by_group = {group: _scores(rows, timed) for group, rows in ours.groupby("group")}
         result.per_group = pd.DataFrame.from_dict(by_group, orient="index").rename_axis("group")
-    if faults := own["events"].sum():
+    if faults := ours["events"].sum():
         unit = "seconds" if timed else "samples"
         result.notes.append(
-            f"delay is the median over the {sum(map(len, own['delays'])):,} of {faults:,} faults caught, "
+            f"delay is the median over the {sum(map(len, ours['delays'])):,} of {faults:,} faults caught, "
             f"in {unit}; below 0 it is lead time"
         )
     else:
@@ -160,3 +126,15 @@ def _caught_by_chance(lengths: np.ndarray, total: pd.Series) -> float:
     if not len(lengths) or not (normal := total["false"] + total["calm"]):
         return np.nan
     return float(np.mean(1 - total["calm"] / normal * np.exp(-total["false_events"] * lengths / normal)))
+
+
+def _timeline(figure: "Figure", scores: pd.DataFrame) -> None:
+    for axes, rows in panels(figure, scores, "path"):
+        axes.plot(rows["seconds"], rows["score"], linewidth=0.8, label="score")
+        axes.axhline(rows["threshold"].iloc[0], color="C3", linewidth=0.8, label="threshold")
+        shading = {"color": "C1", "alpha": 0.25, "transform": axes.get_xaxis_transform()}
+        axes.fill_between(rows["seconds"], 0, 1, rows["fault"], label="labelled fault", **shading)
+        axes.set_yscale("symlog", linthresh=rows["threshold"].iloc[0])
+        axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_xlabel("seconds, or samples where there is no rate")

@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,8 +12,8 @@ from patchloom.runtime.scanning import Memory
 _SPANS = (8, 16, 32, 64)  # steps. The longer ones are for a level or amplitude that swings in a slow cycle.
 _LASTING = 32  # steps. Each error is also averaged over this many, for faint faults, if the data holds 8 such spans.
 _EDGE_SCORE = 3.0  # -ln of the 5% of normal values that lie beyond the edge
-_GAUSSIAN_EDGE, _GAUSSIAN_TAIL = 1.96, 1 / 5.2  # the edge in spreads; the mean excess beyond it, in edges
-# Of the level, the amplitude, the peak error, the wave error and a band: however clean a signal, less is no news.
+_GAUSSIAN_EDGE, _GAUSSIAN_TAIL = 1.96, 1 / 5.2  # the edge in standard deviations; the mean excess beyond it, in edges
+# The least edges of the level, the amplitude, the peak error, the wave error and a band, however clean the signal.
 _LEAST_EDGES = (0.05, 0.02, 0.2, 0.02, 0.05)
 _UNWATCHED = 1e30
 _FOLLOW_EVERY = 16  # steps
@@ -25,7 +24,7 @@ class Profile:
     """A score is about -ln of the chance of so large a deviation in normal running, so all traits compare."""
 
     # (channels, traits)
-    span: np.ndarray
+    span: np.ndarray  # the steps that a trait is averaged over
     centre: np.ndarray
     edge: np.ndarray  # the deviation that 95% of normal values stay within
     tail: np.ndarray  # the mean excess of the others
@@ -36,54 +35,54 @@ class Profile:
     leeway: np.ndarray  # how far off the baseline may be at the start, or after a gap
 
     @classmethod
-    def measure(cls, recordings: Sequence[np.ndarray], seen_spread: np.ndarray) -> "Profile":
+    def measure(cls, recordings: Sequence[np.ndarray], std_with_trained: np.ndarray) -> "Profile":
         """From the weighted traits of normal recordings, each (2, 1, channels, steps, traits).
 
-        Their errors are those on held-out steps. `seen_spread` is the `spread_of_steps` with the trained steps too:
-        it flatters the network, but knows of behaviour that the held-out part happens to lack.
+        Their errors are those on held-out steps. `std_with_trained` is the `std_of_steps` with the trained steps too.
+        It flatters the network, but covers behaviour that the held-out part happens to lack.
         """
         plain = recordings[0].shape[-1]
-        lasting = np.sum([own[1, 0, :, :, SHAPE].sum(1) for own in recordings], 0).max() >= 8 * _LASTING
-        recordings = [_with_errors_twice(own) for own in recordings] if lasting else recordings
+        lasting = np.sum([recording[1, 0, :, :, SHAPE].sum(1) for recording in recordings], 0).max() >= 8 * _LASTING
+        recordings = [_with_errors_twice(recording) for recording in recordings] if lasting else recordings
         value, weight = np.concatenate(recordings, 3)[:, 0]
         channels, _, traits = value.shape
-        least = np.array(_LEAST_EDGES)[np.minimum(np.arange(plain), len(_LEAST_EDGES) - 1)]
-        least = _with_errors_twice(least)[:traits]
+        floor = np.array(_LEAST_EDGES)[np.minimum(np.arange(plain), len(_LEAST_EDGES) - 1)]
+        floor = _with_errors_twice(floor)[:traits]
 
         def means(span: np.ndarray, upto: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-            parts = [smoothed(own[..., :upto], span, Memory()) for own in recordings]
+            parts = [smoothed(recording[..., :upto], span, Memory()) for recording in recordings]
             mean, unknown = np.concatenate(parts, 3)[:, 0]
             return mean, unknown
 
-        def spread_of(mean: np.ndarray, unknown: np.ndarray) -> np.ndarray:
-            """Of the means that are as full as most are."""
+        def std_of(mean: np.ndarray, unknown: np.ndarray) -> np.ndarray:
+            """Only means with no more missing steps than usual count."""
             return np.nanstd(np.where(unknown <= np.nanmedian(unknown, 1, keepdims=True) + 1e-6, mean, np.nan), 1)
 
         with warnings.catch_warnings(action="ignore"):  # a trait with no values gives NaN, and is not watched
             known = (weight > 0).sum(1)
             centre = value.sum(1) / weight.sum(1)
-            single = np.fmax(spread_of_steps(recordings), _with_errors_twice(seen_spread)[:, :traits])
+            step_std = np.fmax(std_of_steps(recordings), _with_errors_twice(std_with_trained)[:, :traits])
             span = np.full((channels, traits), _SPANS[0])
             span[:, PEAK_ERROR], span[:, plain:] = 1, _LASTING
-            cost = np.stack([spread_of(*means(np.full((channels, SHAPE), each), SHAPE)) for each in _SPANS])
-            for index, each in enumerate(_SPANS):  # averaging noise alone gains the root of the span
-                cost[index] = np.fmax(cost[index], least[:SHAPE] / _GAUSSIAN_EDGE) * each**0.5 * 1.3**index
-                cost[index][(known[:, :SHAPE] < 30 * each) & (index > 0)] = np.inf
+            cost = np.stack([std_of(*means(np.full((channels, SHAPE), length), SHAPE)) for length in _SPANS])
+            for index, length in enumerate(_SPANS):  # averaging noise alone gains the root of the span
+                cost[index] = np.fmax(cost[index], floor[:SHAPE] / _GAUSSIAN_EDGE) * length**0.5 * 1.3**index
+                cost[index][(known[:, :SHAPE] < 30 * length) & (index > 0)] = np.inf
             span[:, : AMPLITUDE + 1] = np.array(_SPANS)[cost.argmin(0)]
 
             mean, unknown = means(span)
-            spread = np.fmax(spread_of(mean, unknown), least / _GAUSSIAN_EDGE)
-            looseness = np.fmax(single / spread - 1, 0)
+            std = np.fmax(std_of(mean, unknown), floor / _GAUSSIAN_EDGE)
+            looseness = np.fmax(step_std / std - 1, 0)
             deviation = np.abs(mean - centre[:, None]) / (1 + looseness[:, None] * unknown)
-            edge = np.fmax(np.nanquantile(deviation, 0.95, axis=1), least)
+            edge = np.fmax(np.nanquantile(deviation, 0.95, axis=1), floor)
             # Errors are measured on the held-out part alone, whose few means may by chance lie close together.
-            edge[:, SHAPE:] = np.fmax(edge, _GAUSSIAN_EDGE * single / span**0.5 * (known < 30 * span))[:, SHAPE:]
+            edge[:, SHAPE:] = np.fmax(edge, _GAUSSIAN_EDGE * step_std / span**0.5 * (known < 30 * span))[:, SHAPE:]
             excess = deviation - edge[:, None]
             tail = np.fmax(np.nanmean(np.where(excess > 0, excess, np.nan), 1), edge * _GAUSSIAN_TAIL)
-            doubt = np.sqrt(1 + 4 * span / known)
-            edge, tail = (np.where(known >= 8, bound * doubt, _UNWATCHED) for bound in (edge, tail))
-            slew, leeway, certain = _drift(max(recordings, key=lambda own: own.shape[3])[:, 0, :, :, LEVEL])
-            smooth = np.nan_to_num(np.minimum(spread / single, 1)[:, LEVEL] ** 2)
+            inflation = np.sqrt(1 + 4 * span / known)
+            edge, tail = (np.where(known >= 8, bound * inflation, _UNWATCHED) for bound in (edge, tail))
+            slew, leeway, certain = _drift(max(recordings, key=lambda recording: recording.shape[3])[:, 0, :, :, LEVEL])
+            smooth = np.nan_to_num(np.minimum(std / step_std, 1)[:, LEVEL] ** 2)
         # A smooth, drifting level shows only a few of its swings in training, so it gets more room. A noisy one is
         # followed more slowly, since much of what looks like its drift is noise.
         tail[:, LEVEL] *= 1 + 2 * smooth**6 * certain
@@ -92,18 +91,16 @@ class Profile:
         reach = np.where(certain, _UNWATCHED, 3 * edge[:, LEVEL])
         return cls(span, np.nan_to_num(centre), edge, tail, looseness, slew, reach, leeway)
 
-    def to_dict(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name).tolist() for field in fields(self)}
-
-    @classmethod
-    def from_dict(cls, lists: dict[str, Any]) -> "Profile":
-        profile = cls(**{name: np.array(values, int if name == "span" else float) for name, values in lists.items()})
-        shapes = {name: getattr(profile, name).shape for name in lists}
-        if shapes != {name: profile.span.shape[: 1 if name in ("slew", "reach", "leeway") else 2] for name in lists}:
+    def __post_init__(self) -> None:
+        per_trait, per_channel = (
+            (self.centre, self.edge, self.tail, self.looseness),
+            (self.slew, self.reach, self.leeway),
+        )
+        shapes = [{array.shape for array in arrays} for arrays in (per_trait, per_channel)]
+        if shapes != [{self.span.shape}, {self.span.shape[:1]}] or self.span.dtype.kind != "i":
             raise ValueError("the parts of its profile differ in shape")
-        if not 1 <= profile.span.min() <= profile.span.max() <= _SPANS[-1]:
+        if not 1 <= self.span.min() <= self.span.max() <= _SPANS[-1]:
             raise ValueError("its profile has an impossible span")
-        return profile
 
     def scores(self, weighted: np.ndarray, memory: Memory, threshold: float) -> np.ndarray:
         """(streams, channels, steps, traits); 0 where a trait is unknown."""
@@ -119,7 +116,7 @@ class Profile:
         )
 
     def _stale(self, weighted: np.ndarray, offset: np.ndarray) -> np.ndarray:
-        """The part of a mean's offset that newer steps no longer bear out: an alarm should end with its cause.
+        """The part of a mean's offset that newer steps no longer show, so that an alarm ends with its cause.
 
         A level or an amplitude is checked against its newest step, and a lasting error against its short mean. Short
         means of errors stand, since knocks come and go from step to step.
@@ -156,8 +153,8 @@ class Profile:
         return distance
 
 
-def spread_of_steps(recordings: Sequence[np.ndarray]) -> np.ndarray:
-    """Of each channel's traits; NaN for one with no values."""
+def std_of_steps(recordings: Sequence[np.ndarray]) -> np.ndarray:
+    """The standard deviation of each channel's traits; NaN for one with no values."""
     value, weight = np.concatenate(recordings, 3)[:, 0]
     with warnings.catch_warnings(action="ignore"):
         return np.nanstd(value / weight, 1)

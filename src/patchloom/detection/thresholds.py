@@ -15,7 +15,7 @@ _ENOUGH = 5  # false alarms that the held-out data must hold, for the rate to be
 
 @dataclass(frozen=True)
 class Tolerance:
-    per_step: float  # events
+    per_step: float  # false events in one step
     share: float | None  # of the time, where it was given that way
     step_seconds: float | None
 
@@ -52,7 +52,7 @@ class Tolerance:
                 np.quantile(scores, 1 - (self.share or 0)) if by_share else peaks[min(int(allowed), len(peaks) // 2)]
             ), True
 
-        # Beyond the data, the peaks' tail is taken as exponential: at their own slope, or a score's, if they are few.
+        # Beyond the data, the tail of the peaks is taken as exponential. With few peaks its slope is pulled towards 1.
         top = peaks[: int(np.clip(len(peaks) // 4, 2, 50))]
         slope = ((top - top[-1]).sum() + 8) / (len(top) - 1 + 8)
         extrapolated = top[-1] + slope * np.log(len(top) / allowed)

@@ -1,4 +1,4 @@
-"""Teaching a network what comes next in normal running."""
+"""Training the network to predict the next patch of normal running."""
 
 from collections.abc import Callable
 
@@ -14,8 +14,8 @@ from patchloom.training.team import own_share
 
 _TOKENS = 48  # in a training sequence
 _BATCH_TOKENS = 1536
-_LONG_EVERY = 16  # steps: a sequence as long as the band, where that is longer
-_HOLES_EVERY = 4  # steps: a stretch is blanked, as a gap would
+_LONG_EVERY = 16  # training steps, a sequence is as long as the band, if that is longer
+_HOLES_EVERY = 4  # training steps, a stretch is blanked, as in a gap
 _MOST_WINDOWS = 200_000
 
 
@@ -30,10 +30,9 @@ def train_next_patch(
     scaled: Callable[[np.ndarray, np.ndarray], Tensor],
     steps: int,
     run: Run,
-    random: np.random.Generator,
 ) -> NextPatchTransformer:
     """Train on each signal up to its cut. `scaled` takes (B, C, L) samples and their (B, C) channels to the input."""
-    stride, patch, channels = network.shape.stride, network.shape.patch, corpus.samples.shape[1]
+    stride, patch, channels, random = network.shape.stride, network.shape.patch, corpus.samples.shape[1], run.random
 
     def sequences(tokens: int, room: float) -> Windows:
         length = int(max(2, min(tokens, room // stride))) * stride

@@ -1,15 +1,20 @@
-"""What the detector watches in each step of each channel, and its mean over the last few steps."""
+"""Traits are what the detector watches in each step of each channel: level, amplitude and prediction errors."""
 
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from patchloom.nn.next_patch import Surprise
-from patchloom.runtime.scanning import Memory
+from patchloom.devices import few_threads
+from patchloom.members.member import TRANSFORMER
+from patchloom.nn.next_patch import NextPatchTransformer
+from patchloom.runtime.scanning import Memory, moving_count
 
 # The last axis of traits. The network's error in each frequency band follows these.
 LEVEL, AMPLITUDE, PEAK_ERROR, WAVE_ERROR = range(4)
 SHAPE = PEAK_ERROR  # from here on they need the network
+MEMBERS = {TRANSFORMER: slice(SHAPE, None), "level": slice(SHAPE)}  # the traits that each member watches
 
 WARM_UP = 8  # steps
 _CONTEXT = 4  # whole patches in a row, before a prediction counts
@@ -21,8 +26,12 @@ class Traits(NamedTuple):
     warming_up: np.ndarray  # (streams, steps)
 
 
-def traits_of(surprise: Surprise, patch: int, memory: Memory) -> Traits:
+def traits_of(network: NextPatchTransformer, x: Tensor, memory: Memory) -> Traits:
     """Amplitudes enter as square roots, which makes a fall to nothing as plain as a rise."""
+    config, patch = network.encoder.config, network.shape.patch
+    small = config.width <= 64 and (config.band or 0) <= 256  # then more threads gain nothing, and stall on a busy core
+    with torch.inference_mode(), few_threads(1 if small else None):
+        surprise = network(x, memory.cache)
     error = surprise.error.cpu().numpy()
     share, mean, variance = (moment.cpu().numpy()[..., 0] for moment in surprise.moments)
     weighted = np.empty((2, *share.shape, WAVE_ERROR + 1 + error.shape[-1] - patch))
@@ -42,12 +51,6 @@ def traits_of(surprise: Surprise, patch: int, memory: Memory) -> Traits:
     weight[..., SHAPE:] = (whole & ~warming_up[:, None])[..., None]
     value *= weight
     return Traits(weighted, share, warming_up)
-
-
-def moving_count(flags: np.ndarray, span: int) -> np.ndarray:
-    """How many are set in each run of `span` on the last axis."""
-    totals = np.concatenate([np.zeros_like(flags[..., :1]), flags], -1).cumsum(-1)
-    return totals[..., span:] - totals[..., :-span]
 
 
 def smoothed(weighted: np.ndarray, span: np.ndarray, memory: Memory) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
-"""From a forecaster's channels to what its network reads: roles, each series' own scale, and known effects."""
+"""From a forecaster's channels to what its network reads: roles, the scale of each series, and known effects."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +18,11 @@ from patchloom.forecasting.calendars import calendar_features, cycles_within
 from patchloom.forecasting.effects import Effects
 from patchloom.reading.options import as_list, require_channels
 
-_MOST_KNOWN, _MOST_READ = 128, 2048  # the linear solves are cubic in these
+_MOST_KNOWN, _MOST_INPUTS = 128, 2048  # the linear solves are cubic in these
 
 
 class Cases(NamedTuple):
-    """Ready for the network. A forecast is (its answer + `effect`) · `gain`."""
+    """The network's input. A forecast is (the network's output + `effect`) · `gain`."""
 
     contexts: np.ndarray  # (B, targets + past covariates, context)
     effect: Any = 0.0  # (B, targets, horizon)
@@ -37,7 +37,7 @@ class Prepared(NamedTuple):
     gains: np.ndarray  # (signals, targets, 1)
 
     def cases(self, windows: Windows, context: int) -> tuple[Cases, np.ndarray]:
-        """Of windows of context and horizon: the cases, and the truth."""
+        """The cases and the truth for windows that hold a context and a horizon."""
         contexts, rest = np.split(replace(windows, samples=self.samples).take(), [context], axis=-1)
         effect = 0.0 if self.effects is None else replace(windows.with_lead(-context), samples=self.effects).take()
         gain = self.gains[windows.case]
@@ -45,17 +45,17 @@ class Prepared(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Roles:
+class ChannelRoles:
     """Channels are given by their places in the schema."""
 
     targets: list[int]
     past: list[int]
     known: list[int]
-    effects: dict[str, Any] | None = None
-    spreads: dict[str, list[float]] = field(default_factory=dict)  # of each series of a long table, for `read`
+    effects: Effects | None = None
+    stds: dict[str, list[float]] = field(default_factory=dict)  # of the `inputs`, for each series of a long table
 
     @classmethod
-    def of(cls, channels: list[str], targets: Any, known: Any) -> "Roles":
+    def of(cls, channels: list[str], targets: Any, known: Any) -> "ChannelRoles":
         ahead = _places("known", known, channels)
         wanted = _places("targets", targets, channels)
         if both := set(wanted) & set(ahead):
@@ -65,17 +65,17 @@ class Roles:
             raise InputError("every channel is known ahead, so there is nothing to forecast")
         check_limit("channels known ahead", len(ahead), _MOST_KNOWN, "leave some out")
         if wanted and rest:
-            check_limit("targets and covariates", len(wanted + rest), _MOST_READ, "choose fewer with channels")
+            check_limit("targets and covariates", len(wanted + rest), _MOST_INPUTS, "choose fewer with channels")
         return cls(wanted, rest, ahead) if wanted else cls(rest, [], ahead)
 
     @property
-    def read(self) -> list[int]:
+    def inputs(self) -> list[int]:
         """What the network reads."""
         return self.targets + self.past
 
     @property
     def cycles(self) -> list[str]:
-        return self.effects["cycles"] if self.effects else []
+        return self.effects.cycles if self.effects else []
 
     def history(self, schema: Schema, recording: Recording) -> Recording:
         """The recording up to its last value of a target."""
@@ -86,25 +86,25 @@ class Roles:
                 end = max(end, float(track.seconds(filled[-1])))
         return recording.head(max(1, recording.main.row(end) + 1)) if np.isfinite(end) else recording
 
-    def with_spreads(self, schema: Schema, corpus: Corpus, ends: np.ndarray) -> "Roles":
+    def with_stds(self, schema: Schema, corpus: Corpus, ends: np.ndarray) -> "ChannelRoles":
         """Series may differ in size a thousandfold, yet should count alike."""
-        each = zip(corpus.signals, ends, strict=True)
-        spreads = {label_key(own.recording.series): self._spread(schema, own.values[:, :end]) for own, end in each}
-        return replace(self, spreads={name: spread.tolist() for name, spread in spreads.items()})
+        pairs = zip(corpus.signals, ends, strict=True)
+        stds = {label_key(signal.recording.series): self._std(schema, signal.values[:, :end]) for signal, end in pairs}
+        return replace(self, stds={name: std.tolist() for name, std in stds.items()})
 
-    def _spread(self, schema: Schema, values: np.ndarray) -> np.ndarray:
-        return schema.measured(values.T, only_moments=True).scale[self.read]
+    def _std(self, schema: Schema, values: np.ndarray) -> np.ndarray:
+        return schema.measured(values.T, only_moments=True).scale[self.inputs]
 
     def gain(self, schema: Schema, values: np.ndarray, series: Any = None) -> np.ndarray:
-        """(read, 1): how much larger a series is than the model's usual. A new one is measured by its `values`."""
-        if not self.spreads:
-            return np.ones((len(self.read), 1))
-        spread = self.spreads.get(label_key(series)) or self._spread(schema, values)
-        return (spread / schema.scale[self.read])[:, None]
+        """(inputs, 1): how much larger a series is than the model's usual. A new one is measured by its `values`."""
+        if not self.stds:
+            return np.ones((len(self.inputs), 1))
+        std = self.stds.get(label_key(series)) or self._std(schema, values)
+        return (std / schema.scale[self.inputs])[:, None]
 
     def with_effects(
         self, schema: Schema, corpus: Corpus, parts: Sequence[Windows], context: int, calendar: bool, refit: bool
-    ) -> "Roles":
+    ) -> "ChannelRoles":
         """`parts` are the training and the validation windows."""
         cycles = []
         if calendar:
@@ -120,7 +120,7 @@ class Roles:
         count = len(self.targets)
         samples = np.hstack([self.prepare(schema, corpus).samples[:, :count] / schema.scale[self.targets], features])
         training, validation = (replace(part, samples=samples) for part in parts)
-        return replace(self, effects=asdict(effects.fitted(training, validation, context, count, refit)))
+        return replace(self, effects=effects.fitted(training, validation, context, count, refit))
 
     def _standard(self, schema: Schema, known: np.ndarray) -> np.ndarray:
         return (known - np.array(schema.mean)[self.known, None]) / schema.scale[self.known, None]
@@ -132,28 +132,28 @@ class Roles:
     def prepare(self, schema: Schema, corpus: Corpus, ends: np.ndarray | None = None) -> Prepared:
         """A new series is measured up to its place in `ends`, where the forecasts begin."""
         count, lengths = len(self.targets), np.diff(corpus.offsets)
-        each = zip(corpus.signals, lengths if ends is None else ends, strict=True)
-        gains = np.stack([self.gain(schema, own.values[:, :end], own.recording.series) for own, end in each])
-        samples, effects = columns_of(corpus.samples, self.read), None
-        if self.spreads or self.effects:
+        pairs = zip(corpus.signals, lengths if ends is None else ends, strict=True)
+        gains = np.stack([self.gain(schema, signal.values[:, :end], signal.recording.series) for signal, end in pairs])
+        samples, effects = columns_of(corpus.samples, self.inputs), None
+        if self.stds or self.effects:
             samples = samples / gains[..., 0].repeat(lengths, 0)
         if self.effects:
-            model = Effects(**self.effects)
-            effects = np.concatenate([model.of(self._features_of(schema, model, own)).T for own in corpus.signals])
+            features = (self._features_of(schema, self.effects, signal) for signal in corpus.signals)
+            effects = np.concatenate([self.effects.of(part).T for part in features])
             effects *= schema.scale[self.targets]
             samples[:, :count] -= effects
         return Prepared(samples, effects, gains[:, :count])
 
     def cases(self, schema: Schema, contexts: np.ndarray, gain: np.ndarray, future: Any, calendar: Any) -> Cases:
-        """Of (B, channels, context) samples, with the known channels' `future` and the `calendar` of both."""
+        """From (B, channels, context) samples, the known channels' `future` and the `calendar` of both."""
         count, context = len(self.targets), contexts.shape[-1]
-        inputs = columns_of(contexts, self.read)
-        if not self.spreads and not self.effects:
+        inputs = columns_of(contexts, self.inputs)
+        if not self.stds and not self.effects:
             return Cases(inputs)
         inputs = inputs / gain
         if not self.effects:
             return Cases(inputs, gain=gain[:, :count])
-        model, known = Effects(**self.effects), np.concatenate([contexts[:, self.known], future], -1)
+        model, known = self.effects, np.concatenate([contexts[:, self.known], future], -1)
         effect = model.of(model.features(self._standard(schema, known), calendar)) * schema.scale[self.targets, None]
         inputs[:, :count] -= effect[..., :context]
         return Cases(inputs, effect[..., context:], gain[:, :count])
@@ -199,7 +199,7 @@ def known_future(
 
 
 def _check_dated(recordings: list[Recording]) -> None:
-    if undated := [own.source for own in recordings if own.clock.origin is None]:
+    if undated := [recording.source for recording in recordings if recording.clock.origin is None]:
         raise InputError(f"the calendar needs a table with dates, and {listed(undated, 3)} has none")
 
 

@@ -21,17 +21,17 @@ _ROUNDS = 3
 class Effects:
     """For each target, a sum over covariates: a piecewise linear curve of its value, and its recent means."""
 
-    knots: list[list[float]]  # for each covariate, in spreads from its mean
+    knots: list[list[float]]  # for each covariate, in standard deviations from its mean
     cycles: list[str]  # of the calendar
-    weights: list[list[float]]  # (targets, features), in the targets' spreads
+    weights: list[list[float]]  # (targets, features), in the targets' standard deviations
 
     @classmethod
     def untrained(cls, known: np.ndarray, cycles: list[str]) -> "Effects":
         """For standardised (covariates, time) training values."""
         knots = []
-        for own in (row[~np.isnan(row)] for row in known):
-            places = np.unique(np.quantile(own, _KNOTS, method="lower")) if len(own) else own
-            knots.append([float(place) for place in places if own.min() < place < own.max()])
+        for values in (row[~np.isnan(row)] for row in known):
+            places = np.unique(np.quantile(values, _KNOTS, method="lower")) if len(values) else values
+            knots.append([float(place) for place in places if values.min() < place < values.max()])
         return cls(knots, cycles, [])
 
     def features(self, known: np.ndarray, calendar: np.ndarray) -> np.ndarray:
@@ -44,15 +44,15 @@ class Effects:
             (sums[..., reach - near :][..., :length] - sums[..., reach - far - 1 :][..., :length]) / (far - near + 1)
             for near, far in _DELAYS
         ]
-        bends = [(known[..., row, None, :] - np.c_[own]).clip(min=0) for row, own in enumerate(self.knots) if own]
+        bends = [(known[..., row, None, :] - np.c_[at]).clip(min=0) for row, at in enumerate(self.knots) if at]
         return np.concatenate([known, *delayed, *bends, calendar], -2, dtype=np.float32)
 
     def of(self, features: np.ndarray) -> np.ndarray:
-        """(..., targets, time), in the targets' spreads."""
+        """(..., targets, time), in the targets' standard deviations."""
         return np.einsum("tf,...fl->...tl", np.array(self.weights), features)
 
     def fitted(self, training: Windows, validation: Windows, context: int, targets: int, refit: bool) -> "Effects":
-        """From windows whose columns are the targets, in spreads, and then the features.
+        """From windows whose columns are the scaled targets and then the features.
 
         A plain regression would credit a covariate with any trend or season that it shares with a target. So the
         weights explain only what a linear forecast misses, and that forecast is in turn fitted to what they leave.
@@ -61,12 +61,12 @@ class Effects:
         lags = min(context, _MOST_LAGS)
         linear = torch.zeros(lags, seen.shape[-1] - lags)
         for done in range(_ROUNDS):
-            missed, checked = (part[..., lags:] - part[..., :lags] @ linear for part in (seen, unseen))
+            residuals, held_out = (part[..., lags:] - part[..., :lags] @ linear for part in (seen, unseen))
             # Near steps are the least noisy, and so tell the most.
-            noise = missed[:, :targets].square().nanmean((0, 1)).sqrt().nan_to_num(1).clamp(min=1e-3)
-            rows, checks = ((part / noise).transpose(1, 2).flatten(0, 1) for part in (missed, checked))
+            noise = residuals[:, :targets].square().nanmean((0, 1)).sqrt().nan_to_num(1).clamp(min=1e-3)
+            rows, checks = ((part / noise).transpose(1, 2).flatten(0, 1) for part in (residuals, held_out))
             solutions = torch.stack([*_solutions(rows, targets), torch.zeros(rows.shape[1] - targets, targets)])
-            errors = [(checks[:, targets:] @ own - checks[:, :targets]).square().nansum(0) for own in solutions]
+            errors = [(checks[:, targets:] @ weight - checks[:, :targets]).square().nansum(0) for weight in solutions]
             choice, each = torch.stack(errors).argmin(0), torch.arange(targets)
             weights = solutions[choice, :, each]
             if done < _ROUNDS - 1:
@@ -92,8 +92,8 @@ def _sample(windows: Windows, context: int) -> Tensor:
     kept = np.append(np.arange(lags), lags - 1 + np.unique(np.geomspace(1, horizon, 6).round().astype(int)))
     windows, columns = windows.with_lead(lags - context), windows.samples.shape[1]
     parts = []
-    for some in windows.evenly(max(256, _SAMPLES // (len(kept) * columns))).in_batches(2**22):
-        x = torch.from_numpy(some.take()[..., kept])
+    for batch in windows.evenly(max(256, _SAMPLES // (len(kept) * columns))).in_batches(2**22):
+        x = torch.from_numpy(batch.take()[..., kept])
         x = (x - x[..., :lags].nanmean(-1, keepdim=True)).float()
         parts.append(torch.cat([x[..., :lags].nan_to_num(), x[..., lags:]], -1))
     return torch.cat(parts)

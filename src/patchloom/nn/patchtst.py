@@ -1,13 +1,12 @@
-"""PatchTST, and the forecaster's network built on it."""
+"""PatchTST, the forecaster's transformer."""
 
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from patchloom.errors import MAX_TOKENS, InputError, check_limit
 from patchloom.nn.encoder import Encoder
-from patchloom.nn.norms import LIMIT, RevIN, hold_last, present
+from patchloom.nn.norms import RevIN
 from patchloom.nn.positions import SensorPositions, TimePositions
 from patchloom.nn.tokenizers.kinds import any_patches, fixed_patches
 from patchloom.store.configs import EncoderConfig, TokenizerChoice
@@ -19,6 +18,7 @@ class PatchTST(nn.Module):
     After Nie et al., "A Time Series is Worth 64 Words" (2023). The published model uses BatchNorm and pads on the
     right; this one uses the shared LayerNorm encoder, pads on the left, and tells each token its channel.
 
+    >>> import torch
     >>> PatchTST(channels=6, context=1000, horizon=24, patch=50, stride=50)(torch.randn(2, 6, 1000)).shape
     torch.Size([2, 6, 24])
     """
@@ -68,54 +68,3 @@ class PatchTST(nn.Module):
         tokens = self.encoder.over_channels(self.sensor_positions(self.time_positions(tokens)), self.mix_channels)
         values = tokens.values if tokens.mask is None else tokens.values * tokens.mask.unsqueeze(-1)
         return self.head(values.flatten(-2))
-
-
-class BlendedForecast(nn.Module):
-    """A PatchTST and a linear map of the same standardised window, mixed by `share` (the transformer's)."""
-
-    linear: Tensor
-    share: Tensor
-
-    def __init__(self, transformer: PatchTST, horizon: int, linear_context: int) -> None:
-        super().__init__()
-        self.transformer = transformer
-        # Buffers, as both are solved for rather than trained.
-        self.register_buffer("linear", torch.zeros(linear_context, horizon))
-        self.register_buffer("share", torch.ones(()))
-
-    def linear_inputs(self, standard: Tensor) -> Tensor:
-        return hold_last(standard, present(standard))[..., -len(self.linear) :].to(self.linear.dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        standard, statistics = self.transformer.revin(x)
-        linear = self.linear_inputs(standard) @ self.linear
-        blend = torch.lerp(linear, self.transformer.forecast_standard(standard), self.share)
-        return self.transformer.revin.restore(blend, statistics)
-
-
-class CovariateForecast(nn.Module):
-    """Forecasts the first `targets` of its channels: `own`, plus a linear map of every channel's last `lags` samples.
-
-    `own` reads the first channels, which are the targets or all of them.
-    """
-
-    cross: Tensor
-    scale: Tensor
-
-    def __init__(self, own: BlendedForecast, channels: int, targets: int, lags: int) -> None:
-        super().__init__()
-        self.own, self.targets, self.lags = own, targets, lags
-        self.register_buffer("cross", torch.zeros(channels * lags, targets * own.linear.shape[1]))
-        self.register_buffer("scale", torch.ones(channels, 1, dtype=torch.float64))
-
-    def cross_inputs(self, x: Tensor) -> Tensor:
-        standard, (_, spread) = self.own.transformer.revin(x)
-        recent = hold_last(standard, present(standard))[..., -self.lags :] * spread / self.scale
-        return recent.clamp(-LIMIT, LIMIT).flatten(1).to(self.cross.dtype)
-
-    def from_own_past(self, x: Tensor) -> Tensor:
-        return self.own(x[:, : self.own.transformer.channels])[:, : self.targets]
-
-    def forward(self, x: Tensor) -> Tensor:
-        added = (self.cross_inputs(x) @ self.cross).unflatten(1, (self.targets, -1))
-        return self.from_own_past(x) + added * self.scale[: self.targets]

@@ -9,7 +9,6 @@ from patchloom.errors import MAX_TOKENS, check_limit
 from patchloom.nn.cache import Cache, with_past
 from patchloom.nn.encoder import Encoder
 from patchloom.nn.positions import SensorPositions, TimePositions
-from patchloom.nn.readout import KernelReadout
 from patchloom.nn.tokenizers.features import feature_tokenizer
 from patchloom.nn.tokenizers.rates import MultiRateTokenizer
 from patchloom.nn.tokens import Tokens
@@ -18,7 +17,7 @@ from patchloom.store.configs import EncoderConfig, TokenizerChoice
 
 
 class WindowTransformer(nn.Module):
-    """Windows (B, C, window), each channel scaled to about unit spread over the data set, to (B, outputs).
+    """Windows (B, C, window), each channel scaled to about unit variance over the data set, to (B, outputs).
 
     With `mix_channels` a token reads all channels of its patch; without, they meet only in the head.
     With a `band` of tokens the model is causal: it takes any length, and answers for the window at its end.
@@ -43,17 +42,14 @@ class WindowTransformer(nn.Module):
         mix_channels: bool = True,
         band: int | None = None,
         thinning: Sequence[int] = (),
-        readout: bool = False,
     ) -> None:
         super().__init__()
         self.causal = band is not None
         config = EncoderConfig(width, depth, heads, hidden=2 * width, rotary=self.causal, band=band)
         self.tokenizer: nn.Module
         if len(set(thinning)) > 1:
-            self.tokenizer, spans = (
-                MultiRateTokenizer(tokenizer, thinning, patch, width, stride, band),
-                len(set(thinning)),
-            )
+            self.tokenizer = MultiRateTokenizer(tokenizer, thinning, patch, width, stride, band)
+            spans = len(set(thinning))
         else:
             spans = 1 if mix_channels else channels
             self.tokenizer = feature_tokenizer(
@@ -67,16 +63,7 @@ class WindowTransformer(nn.Module):
             nn.init.uniform_(table, -0.85, 0.85)  # order must stand out from the start of a short fit
         self.sensor_positions = nn.Identity() if mix_channels and spans == 1 else SensorPositions(spans, width)
         self.encoder = Encoder(config)
-        self.readout = KernelReadout(channels, window, outputs) if readout else None
-        self.head = nn.Linear(spans * width + outputs * readout, outputs)
-
-    @torch.no_grad()
-    def blend_in(self, readout: KernelReadout, own_share: float, readout_share: float) -> None:
-        """From now on the embedding ends with the readout's outputs, and the head adds them to its own."""
-        head, self.readout = self.head, readout
-        added = torch.eye(head.out_features).to(head.weight)
-        head.weight = nn.Parameter(torch.cat([own_share * head.weight, readout_share * added], 1))
-        head.bias, head.in_features = nn.Parameter(own_share * head.bias), head.weight.shape[1]
+        self.head = nn.Linear(spans * width, outputs)
 
     def _encode(self, x: Tensor, cache: Cache | None = None) -> Tokens:
         tokens = self.sensor_positions(self.time_positions(self.tokenizer(x, cache)))
@@ -84,8 +71,7 @@ class WindowTransformer(nn.Module):
 
     def embed(self, x: Tensor) -> Tensor:
         if not self.causal:
-            pooled = self._encode(x).mean().flatten(1)
-            return pooled if self.readout is None else torch.cat([pooled, self.readout(x)], 1)
+            return self._encode(x).mean().flatten(1)
         values, _, _, mask = self._encode(x[..., x.shape[-1] % self.stride :])
         last = slice(-self.count, None)
         return Tokens(values[..., last, :], mask=None if mask is None else mask[..., last]).mean().flatten(1)
@@ -101,7 +87,7 @@ class WindowTransformer(nn.Module):
         return self.head((encoded.values / 2 + pooled).transpose(1, 2).flatten(2))
 
     def embed_steps(self, x: Tensor, cache: Cache | None = None) -> Tensor:
-        """Of a causal model: for each token, the embedding of the window that ends with it, (B, N, features)."""
+        """For each token of a causal model, the embedding of the window that ends with it, (B, N, features)."""
         values, _, _, mask = self._encode(x, cache)
         weight = torch.ones_like(values[..., :1]) if mask is None else mask.unsqueeze(-1).to(values.dtype)
         recent = with_past(cache, "embeddings", torch.cat([values * weight, weight], -1), self.count - 1, 0.0)

@@ -1,4 +1,4 @@
-"""From evenly spaced samples to a table with a row for each step. Batch calls and live streams both come here."""
+"""Running a model along evenly spaced samples, with a row for each step. Batch calls and live streams share it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from pandas.api.internals import create_dataframe_from_blocks
 
 from patchloom.data.clock import Clock
 from patchloom.data.grid import Signal, Timeline
+from patchloom.data.watch import SensorWatch
 from patchloom.nn.cache import Cache
 from patchloom.store.state import State, nested, part
 
@@ -48,20 +49,20 @@ class ScanPlan:
     hop: int
     covers: int  # the samples from a row's start to its end
     longest_gap: int  # no step can see across this many missing samples
-    most: int  # steps of one stream to answer at once
+    batch: int  # steps of one stream to answer at once
     device: torch.device
     causal: bool = False
-    ahead: int = 0  # of a forecaster: the rows of one step
-    watches: bool = False  # its rows say when a sensor has stopped
-    # Of a model of windows: the answer for one window, which takes so many samples. It gives a stream's last row.
+    ahead: int = 0  # the rows that a forecaster gives at each step
+    watch: SensorWatch | None = None  # for a model whose rows do not say when a sensor has stopped
+    # The function that answers for a single window, and the samples that it needs. It gives a stream's last row.
     whole_window: tuple[Callable[[np.ndarray, int, Memory], Columns], int] | None = None
 
 
 class Scanner:
-    def __init__(self, steps: ScanPlan, streams: int | None = None) -> None:
-        self.steps, self.streams = steps, streams
+    def __init__(self, plan: ScanPlan, streams: int | None = None) -> None:
+        self.plan, self.streams = plan, streams
         self.memory = Memory()
-        self.seen, self.next_end = 0, steps.span  # in samples since the start
+        self.seen, self.next_end = 0, plan.span  # in samples since the start
         self.answered = 0  # the sample that the last row ended on
         self.recent: np.ndarray | None = None  # the samples that coming steps need
         self.times: np.ndarray | None = None
@@ -73,7 +74,7 @@ class Scanner:
 
     def add(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> pd.DataFrame:
         """The rows that (streams, channels, time) samples complete."""
-        steps, count = self.steps, values.shape[-1]
+        plan, count = self.plan, values.shape[-1]
         if not count:
             return self._no_rows(values, clock, rate)
         if self.recent is not None and self.recent.shape[-1]:
@@ -81,20 +82,20 @@ class Scanner:
             times = None if times is None or self.times is None else np.concatenate([self.times, times])
         seen = self.seen + count
         first = seen - values.shape[-1]
-        ends = np.arange(self.next_end - first, seen - first + 1, steps.hop)
+        ends = np.arange(self.next_end - first, seen - first + 1, plan.hop)
         if len(ends):
-            size = max(1, steps.most // len(values))
+            size = max(1, plan.batch // len(values))
             pieces = [ends[index : index + size] for index in range(0, len(ends), size)]
             answers = [
-                steps.answer(values[..., own[0] - steps.span : own[-1]], len(own), self.memory) for own in pieces
+                plan.answer(values[..., piece[0] - plan.span : piece[-1]], len(piece), self.memory) for piece in pieces
             ]
             rows = self._table(answers, pieces, values, Timeline(clock, rate, times, first))
             self.answered = first + int(ends[-1])
         else:
             rows = self._no_rows(values, clock, rate)
-        self.seen, self.next_end = seen, self.next_end + len(ends) * steps.hop
+        self.seen, self.next_end = seen, self.next_end + len(ends) * plan.hop
         oldest = min(
-            self.next_end - max(steps.span, steps.covers), seen - steps.whole_window[1] if steps.whole_window else seen
+            self.next_end - max(plan.span, plan.covers), seen - plan.whole_window[1] if plan.whole_window else seen
         )
         needed = slice(max(0, oldest - first), None)
         self.recent, self.times = values[..., needed].copy(), None if times is None else times[needed].copy()
@@ -102,12 +103,12 @@ class Scanner:
 
     def finish(self, rows: pd.DataFrame, clock: Clock, rate: float | None) -> pd.DataFrame:
         """`rows`, and one that ends on the newest sample unless it was given. A short signal is padded in front."""
-        steps = self.steps
+        plan = self.plan
         if self.recent is None or self.answered == self.seen:
             return rows
-        if steps.whole_window is None and (steps.causal or self.answered):
+        if plan.whole_window is None and (plan.causal or self.answered):
             return rows
-        (answer, length), held = steps.whole_window or (steps.answer, steps.span), self.recent.shape[-1]
+        (answer, length), held = plan.whole_window or (plan.answer, plan.span), self.recent.shape[-1]
         self.answered = self.seen
         padded = np.pad(
             self.recent[..., -length:], ((0, 0), (0, 0), (max(0, length - held), 0)), constant_values=np.nan
@@ -122,11 +123,11 @@ class Scanner:
         tables, streams = [], len(values)
         for columns, end in zip(answers, ends, strict=True):
             count, end = len(end), np.tile(end, streams) if streams > 1 else end
-            if ahead := self.steps.ahead:
+            if ahead := self.plan.ahead:
                 last, later = np.repeat(end - 1, ahead), np.tile(np.arange(1, ahead + 1), len(end))
                 when = {"origin": timeline.stamps(last), timeline.clock.name or "time": timeline.stamps(last, later)}
             else:
-                when = timeline.bounds(values[0], np.maximum(end - self.steps.covers, 0), end)
+                when = timeline.bounds(values[0], np.maximum(end - self.plan.covers, 0), end)
             which = {} if self.streams is None else {"stream": np.repeat(np.arange(streams), count * (ahead or 1))}
             tables.append(_frame([*which.items(), *when.items(), *columns.items()]))
         if len(tables) == 1:
@@ -138,8 +139,8 @@ class Scanner:
         """With the columns and types of real rows, so that results can be joined or tested as they come."""
         key = clock.name, clock.origin, rate is None
         if key not in self._blank:
-            zeros, end = np.zeros((*values.shape[:2], self.steps.span)), [np.array([self.steps.span])]
-            table = self._table([self.steps.answer(zeros, 1, Memory())], end, zeros, Timeline(clock, rate))
+            zeros, end = np.zeros((*values.shape[:2], self.plan.span)), [np.array([self.plan.span])]
+            table = self._table([self.plan.answer(zeros, 1, Memory())], end, zeros, Timeline(clock, rate))
             self._blank = {key: table.iloc[:0]}
         return self._blank[key].copy(deep=False)
 
@@ -155,7 +156,7 @@ class Scanner:
         self.seen, self.next_end, tokens = state["place"].tolist()
         self.answered = int(state["answered"])
         self.recent, self.times = state.get("recent"), state.get("times")
-        tensors = {name: torch.tensor(array, device=self.steps.device) for name, array in part("cache", state).items()}
+        tensors = {name: torch.tensor(array, device=self.plan.device) for name, array in part("cache", state).items()}
         self.memory.cache, self.memory.arrays = Cache(tokens, tensors), part("memory", state)
 
 
@@ -173,3 +174,9 @@ def _frame(columns: list[tuple[str, Any]]) -> pd.DataFrame:
 @cache
 def _header(names: tuple[str, ...]) -> tuple[pd.Index, list[np.ndarray]]:
     return pd.Index(names), [np.array([place]) for place in range(len(names))]
+
+
+def moving_count(flags: np.ndarray, span: int) -> np.ndarray:
+    """How many are set in each run of `span` on the last axis."""
+    totals = np.concatenate([np.zeros_like(flags[..., :1]), flags], -1).cumsum(-1)
+    return totals[..., span:] - totals[..., :-span]

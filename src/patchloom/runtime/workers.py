@@ -1,4 +1,4 @@
-"""Work spread over any `concurrent.futures.Executor`, with the results of one process in the same order."""
+"""Work distributed over any `concurrent.futures.Executor`, with the results of one process in the same order."""
 
 import multiprocessing
 import os
@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from patchloom.errors import InputError
+from patchloom.errors import InputError, import_extra
 from patchloom.feedback import collected_notes, few_notes, note
 
 Result = TypeVar("Result")
@@ -20,7 +20,7 @@ _DASK_LOSSES = ("KilledWorker", "ClosedClientError", "CommClosedError")
 _AHEAD = 512  # parts under way at once: enough for 64 machines of several workers
 
 
-def spread(
+def distribute(
     function: Callable[[Any, Any], Result], shared: Any, parts: Iterable[Any], executor: Executor | None
 ) -> Iterator[Result]:
     """`function(shared, part)` for each part. A worker unpickles `shared` once.
@@ -77,6 +77,15 @@ def _is_loss(error: Exception) -> bool:
     return isinstance(error, BrokenExecutor | CancelledError) or type(error).__name__ in _DASK_LOSSES
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def is_follower() -> bool:
+    """Whether torchrun started this process as a worker other than the first."""
+    return under_torchrun() and os.environ.get("RANK") != "0"
+
+
 def part_size(count: int, most: int) -> int:
     """Up to `most` items in a part, and fewer where that would leave workers idle."""
     return max(1, min(most, count // 16))
@@ -115,12 +124,9 @@ def dask_executor(address: str | None) -> Iterator[Executor | None]:
     if address is None:
         yield None
         return
+    distributed = import_extra("distributed", "dask", "--dask")
     try:
-        from distributed import Client
-    except ImportError as error:
-        raise InputError("--dask needs Dask: pip install 'patchloom[dask]'") from error
-    try:
-        client = Client(address, timeout=10, set_as_default=False)
+        client = distributed.Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from error
     with client:

@@ -3,16 +3,12 @@
 import base64
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from patchloom.scoring.fonts import rendered
-from patchloom.scoring.plots import draw_details, plain_text
-from patchloom.store.atomic import publishing
-
-if TYPE_CHECKING:
-    from patchloom.scoring.evaluation import Evaluation
+from patchloom.errors import InputError
+from patchloom.scoring.plots import Picture, new_figure
+from patchloom.store.atomic import check_writable, publishing
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -26,24 +22,37 @@ img { max-width: 100% }
 """
 
 
-def write_report(result: "Evaluation", path: Path, title: str) -> None:
-    def table(heading: str, rows: pd.DataFrame) -> str:
-        cells = rows.reset_index().to_html(index=False, border=0, float_format="{:.4g}".format, na_rep="-", escape=True)
-        return f"<h2>{heading}</h2><div>{cells}</div>"
+def check_report(path: Path | None) -> None:
+    if path is not None:
+        if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+            raise InputError(f"--report {path} must be a file that ends in .html")
+        check_writable(path)
 
+
+def write_report(
+    path: Path,
+    title: str,
+    opening: str,
+    notes: list[str],
+    tables: dict[str, pd.DataFrame],
+    picture: Picture | None,
+    details: pd.DataFrame | None,
+) -> None:
+    """The picture of the `details` goes after the first table."""
+    from patchloom.scoring.fonts import rendered
+
+    sections = []
+    for heading, rows in tables.items():
+        cells = rows.reset_index().to_html(index=False, border=0, float_format="{:.4g}".format, na_rep="-", escape=True)
+        sections.append(f"<h2>{heading}</h2><div>{cells}</div>")
+    if picture is not None:
+        with new_figure(9, 5) as figure:
+            picture.draw(figure, details)
+            source = "data:image/png;base64," + base64.b64encode(rendered(figure, "png", 110)).decode()
+        sections.insert(1, f'<h2>{picture.heading}</h2><img alt="{picture.heading}" src="{source}">')
     name, _, about = title.partition(": ")
-    parts = [
-        f"<h1>{escape(name)}</h1><p>{escape(about)}</p>",
-        f"<p>Scored on {result.count:,} {result.unit}: {escape(result.split or 'the data given')}.</p>",
-        *(f'<p class="note">{escape(note)}</p>' for note in result.notes + result.unread[:20]),
-        table("Beside the baseline", result.summary().T.rename_axis("score")),
-    ]
-    if result.details is not None:
-        with plain_text():
-            heading, figure = draw_details(result.details)
-            encoded = base64.b64encode(rendered(figure, "png", 110)).decode()
-        parts.append(f'<h2>{heading}</h2><img alt="{heading}" src="data:image/png;base64,{encoded}">')
-    parts += [table(name.replace("_", " ").capitalize(), rows) for name, rows in result.tables().items()]
+    parts = [f"<h1>{escape(name)}</h1><p>{escape(about)}</p><p>{escape(opening)}</p>"]
+    parts += [f'<p class="note">{escape(note)}</p>' for note in notes] + sections
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     head = (
         f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'

@@ -66,7 +66,7 @@ def _without_copies(data: Dataset) -> pd.DataFrame:
         recording = data.recordings[index]
         opening = recording.main.values[:, :_OPENING].tobytes()
         earlier = alike.setdefault(opening, [])
-        originals[index] = next((own for own in earlier[:20] if _copies(recording, data.recordings[own])), index)
+        originals[index] = next((other for other in earlier[:20] if _copies(recording, data.recordings[other])), index)
         earlier += [index] if originals[index] == index else []
     if (originals == np.arange(len(originals))).all():
         return data.segments
@@ -78,8 +78,8 @@ def _copies(recording: Recording, longer: Recording) -> bool:
     if len(recording.tracks) != len(longer.tracks) or not (np.diff(recording.main.values[:, :10_000]) != 0).any():
         return False
     return all(
-        np.array_equal(own.values, other.values[:, : len(own)], equal_nan=True)
-        for own, other in zip(recording.tracks, longer.tracks, strict=True)
+        np.array_equal(track.values, other.values[:, : len(track)], equal_nan=True)
+        for track, other in zip(recording.tracks, longer.tracks, strict=True)
     )
 
 

@@ -1,18 +1,16 @@
-"""Writing results as they come: CSV, JSON Lines or Parquet by suffix, or CSV on standard output."""
+"""Writing result tables as they come: CSV, JSON Lines or Parquet by the file's suffix, or CSV to an open file."""
 
 import csv
 import json
 import math
 import re
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO, TypeAlias
 
-from patchloom.cli.terminal import printable
-from patchloom.errors import InputError, check_picture_name, listed
+from patchloom.errors import InputError, listed
 from patchloom.store import MADE_BY
 from patchloom.store.atomic import check_writable, publishing
 
@@ -22,11 +20,28 @@ if TYPE_CHECKING:
 _PARQUET = (".parquet", ".pq")
 _JSON_LINES = (".jsonl", ".ndjson")
 _SUFFIXES = (".csv", *_PARQUET, *_JSON_LINES)
+_ROW_GROUP = 4096
 _FORMULA = re.compile(r"\s*[=@]|\s*[-+](?![\d.]+(e[-+]?\d+)?$)|[\t\r]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Rows(NamedTuple):
+    """A table without pandas, which takes longer to import than a photo takes to label."""
+
+    columns: dict[str, str]  # the name of each column's Arrow type, or "vector"
+    rows: Sequence[Sequence[Any]]
+
+
+ResultTable: TypeAlias = "pd.DataFrame | Rows"
+
+
+def printable(text: str) -> str:
+    """Text with its control characters escaped, so that a label or a file name cannot act as a terminal command."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def check_output(out: Path | None, inputs: Iterable[str | Path]) -> None:
-    """Refuse a bad `--out` before the work starts."""
+    """Refuse a bad output file before the work starts."""
     if out is None:
         return
     if out.suffix.lower() not in _SUFFIXES or (out.exists() and not out.is_file()):
@@ -36,94 +51,100 @@ def check_output(out: Path | None, inputs: Iterable[str | Path]) -> None:
     check_writable(out)
 
 
-def check_picture(path: Path | None) -> None:
-    if path is not None:
-        check_picture_name(path)
-        check_writable(path)
-
-
-def check_report(path: Path | None) -> None:
-    if path is not None:
-        if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-            raise InputError(f"--report {path} must be a file that ends in .html")
-        check_writable(path)
-
-
-def write_tables(tables: Iterable["pd.DataFrame"], out: Path | None, maker: str | None = None) -> None:
-    """Tables of the same columns, as they come. A Parquet file keeps the model's identity, `maker`."""
+def write_tables(tables: Iterable[ResultTable], out: Path | TextIO, identity: Callable[[], str] = str) -> None:
+    """Write tables of the same columns in bounded memory. A Parquet file also keeps the model's `identity`."""
     remaining = iter(tables)
     first = next(remaining)
-    while not len(first) and (later := next(remaining, None)) is not None:  # an empty one says nothing of its types
+    while not _length(first) and (later := next(remaining, None)) is not None:  # an empty table has no types to go by
         first = later
-    if out is None or out.suffix.lower() not in _PARQUET:
-        _write_text(list(first), chain.from_iterable(map(_rows, chain([first], remaining))), out)
+    tables = chain([first], remaining)
+    if not isinstance(out, Path):
+        _write_csv(list(first.columns), tables, out)
         return
-    import pyarrow as pa
-    from pyarrow import parquet
+    with publishing(out) as draft:
+        if out.suffix.lower() in _PARQUET:
+            _write_parquet(first, tables, draft, identity())
+            return
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            if out.suffix.lower() in _JSON_LINES:
+                for table in tables:
+                    write_json_lines(table, file)
+            else:
+                _write_csv(list(first.columns), tables, file)
 
-    schema = pa.Schema.from_pandas(first, preserve_index=False)
-    fields = [field.with_type(pa.string()) if field.type == pa.null() else field for field in schema]
-    schema = pa.schema(fields, schema.metadata | {MADE_BY: maker or ""})
-    with publishing(out) as draft, parquet.ParquetWriter(draft, schema) as writer:
-        for table in filter(len, chain([first], remaining)):
-            writer.write_table(pa.Table.from_pandas(table, schema, preserve_index=False))
 
-
-def write_json_lines(table: "pd.DataFrame", file: TextIO) -> None:
-    _write_json(list(table), _rows(table), file)
+def write_json_lines(table: ResultTable, file: TextIO) -> None:
+    encode, columns = json.JSONEncoder(default=_json_value).encode, list(table.columns)
+    for row in _rows(table):
+        cells = (None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row)
+        file.write(encode(dict(zip(columns, cells, strict=True))) + "\n")
     file.flush()
 
 
-def _rows(table: "pd.DataFrame") -> Iterable[Sequence[Any]]:
+def as_frame(tables: Iterable[ResultTable]) -> "pd.DataFrame":
+    import pandas as pd
+
+    first, *_ = parts = list(tables)
+    if not isinstance(first, Rows):
+        return pd.concat([table for table in parts if _length(table)] or [first], ignore_index=True)
+    table = pd.DataFrame([row for part in parts for row in part.rows], columns=list(first.columns), dtype=object)
+    return table.astype({name: "Int64" for name, kind in first.columns.items() if kind == "int64"}).infer_objects()
+
+
+def noting_errors(tables: Iterable[ResultTable], on_error: Callable[[str], object]) -> Iterator[ResultTable]:
+    """The tables, with a call for each row whose `error` says that its file could not be read."""
+    for table in tables:
+        if isinstance(table, Rows):
+            place = list(table.columns).index("error")
+            for cause in filter(None, (row[place] for row in table.rows)):
+                on_error(cause)
+        yield table
+
+
+def _length(table: ResultTable) -> int:
+    return len(table.rows if isinstance(table, Rows) else table)
+
+
+def _rows(table: ResultTable) -> Iterable[Sequence[Any]]:
+    if isinstance(table, Rows):
+        return table.rows
     return zip(*(column.to_numpy(object, na_value=None) for _, column in table.items()), strict=True)
 
 
-def write_rows(
-    columns: Mapping[str, str], rows: Iterable[Sequence[Any]], out: Path | None, maker: str | None = None
-) -> None:
-    """Without pandas, and in bounded memory. `columns` gives each an Arrow type's name, or "vector"."""
-    if out is None or out.suffix.lower() not in _PARQUET:
-        _write_text(list(columns), rows if out else _flushed(rows), out)
-        return
+def _write_csv(columns: list[str], tables: Iterable[ResultTable], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    for table in tables:
+        writer.writerows(map(_cell, row) for row in _rows(table))
+        file.flush()
+
+
+def _write_parquet(first: ResultTable, tables: Iterable[ResultTable], path: Path, identity: str) -> None:
     import pyarrow as pa
     from pyarrow import parquet
 
-    kinds = {name: pa.list_(pa.float32()) if kind == "vector" else kind for name, kind in columns.items()}
-    schema = pa.schema(kinds, {MADE_BY: maker or ""})
-    remaining = ([_encodable(cell) for cell in row] for row in rows)
-    with publishing(out) as draft, parquet.ParquetWriter(draft, schema) as writer:
-        while batch := list(islice(remaining, 4096)):
-            writer.write_table(pa.table(list(map(list, zip(*batch, strict=True))), schema=schema))
+    if isinstance(first, Rows):
+        types = {name: pa.list_(pa.float32()) if kind == "vector" else kind for name, kind in first.columns.items()}
+        schema = pa.schema(types, {MADE_BY: identity})
+    else:
+        found = pa.Schema.from_pandas(first, preserve_index=False)
+        fields = [field.with_type(pa.string()) if field.type == pa.null() else field for field in found]
+        schema = pa.schema(fields, found.metadata | {MADE_BY: identity})
 
+    def converted(table: ResultTable) -> Any:
+        if isinstance(table, Rows):
+            return pa.table([list(map(_encodable, cells)) for cells in zip(*table.rows, strict=True)], schema=schema)
+        return pa.Table.from_pandas(table, schema, preserve_index=False)
 
-def _flushed(rows: Iterable[Sequence[Any]]) -> Iterable[Sequence[Any]]:
-    for row in rows:
-        yield row
-        sys.stdout.flush()
-
-
-def _write_text(columns: list[str], rows: Iterable[Sequence[Any]], out: Path | None) -> None:
-    if out is None:
-        _write_csv(columns, rows, sys.stdout)
-        return
-    with publishing(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        if out.suffix.lower() in _JSON_LINES:
-            _write_json(columns, rows, file)
-        else:
-            _write_csv(columns, rows, file)
-
-
-def _write_json(columns: list[str], rows: Iterable[Sequence[Any]], file: TextIO) -> None:
-    encode = json.JSONEncoder(default=_json_value).encode
-    for row in rows:
-        cells = (None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row)
-        file.write(encode(dict(zip(columns, cells, strict=True))) + "\n")
-
-
-def _write_csv(columns: list[str], rows: Iterable[Sequence[Any]], file: TextIO) -> None:
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(_cell, columns))
-    writer.writerows(map(_cell, row) for row in rows)
+    with parquet.ParquetWriter(path, schema) as writer:
+        waiting, count = [], 0
+        for table in chain(map(converted, filter(_length, tables)), [None]):
+            if table is not None:
+                waiting.append(table)
+                count += len(table)
+            if count >= (1 if table is None else _ROW_GROUP):  # many small row groups would be slow to read
+                writer.write_table(pa.concat_tables(waiting))
+                waiting, count = [], 0
 
 
 def _cell(value: Any) -> Any:

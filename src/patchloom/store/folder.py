@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-import patchloom
 from patchloom.errors import InputError
 from patchloom.store.atomic import PARTIAL, check_writable, locked, publishing
 from patchloom.store.migrations import upgraded
 from patchloom.store.tensors import read_json, reading
+from patchloom.version import __version__
 
-FORMAT = 3
+FORMAT = 4
 CONFIG = "patchloom.json"
 _WEIGHTS = re.compile(r"weights-([0-9a-f]{16})\.safetensors")
 
@@ -58,7 +58,7 @@ def save_model(
     check_destination(folder)
     weights = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
     name = _weights_name(hashlib.sha256(weights))
-    header = {"format": FORMAT, "patchloom": patchloom.__version__, "kind": kind, "weights": name}
+    header = {"format": FORMAT, "patchloom": __version__, "kind": kind, "weights": name}
     files = {name: weights, CONFIG: json.dumps({**header, **config}, indent=1, default=to_plain).encode()}
 
     if not folder.exists():
@@ -82,7 +82,7 @@ def open_model(folder: Path) -> SavedModel:
         if config["format"] > FORMAT:
             raise InputError(
                 f"{folder} has model format {config['format']}, newer than format {FORMAT} that patchloom "
-                f"{patchloom.__version__} reads; upgrade patchloom"
+                f"{__version__} reads; upgrade patchloom"
             )
         if not _WEIGHTS.fullmatch(config["weights"]):
             raise ValueError(f"{config['weights']!r} is not the name of a weights file inside the folder")

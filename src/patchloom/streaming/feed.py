@@ -60,7 +60,7 @@ class Feed:
         self._first: Table | None = None  # the rows that the parser is learned from
         self._parser: ChunkParser | None = None
         self._order: Reorderer | None = None
-        self._holder = Holder(schema.cadences, count or 1, len(schema.channels)) if schema.slow else None
+        self._holder = Holder(schema.slow, count or 1, len(schema.channels)) if schema.slow else None
         self._made = 0  # samples returned so far, on the model's clock
         self._nothing: Samples = np.empty((count or 1, len(schema.channels), 0)), None
         self._grid: Gridder

@@ -67,7 +67,7 @@ class ChunkParser:
         self._cell_units = [readings_in(first.cells, name, roles, options).in_one_unit()[1] for name in self.columns]
         self._headers: dict[object, _Columns] = {}
         found = self._columns_of(first)
-        usual = np.array(schema.mean)[:, None] + np.outer(schema.spread, [-3, 3])
+        usual = np.array(schema.mean)[:, None] + np.outer(schema.std, [-3, 3])
         usual = (usual - found.offset[:, None]) / found.scale[:, None]
         self._sentinels = [sentinels_below(bounds) if text and options.missing is None else [] for bounds in usual]
 
@@ -118,7 +118,7 @@ class ChunkParser:
 
     def _fast_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """The first rows that have a time and a channel at the model's own rate, and their values."""
-        values, slow = self._values(self.roles.table)[0], [cadence.channel for cadence in self.schema.cadences]
+        values, slow = self._values(self.roles.table)[0], [cadence.channel for cadence in self.schema.slow]
         rows = self._readable
         rows = rows[~np.isnan(np.delete(values, slow, 0)[:, rows]).all(0)] if slow else rows
         return rows, values[:, rows]

@@ -1,8 +1,15 @@
-"""Making a classifier's probabilities mean what they say."""
+"""Temperature scaling, which makes a classifier's probabilities match how often it is right."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-_DOUBT = 30.0  # nats
+_TEMPERATURES = np.geomspace(20, 1 / 8, 100)
+
+
+class Calibration(NamedTuple):
+    temperature: float
+    loss: float  # the cross-entropy at that temperature, summed over the cases
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -10,28 +17,11 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return weights / weights.sum(-1, keepdims=True)
 
 
-def fit_sharpness(logits: np.ndarray, bias: np.ndarray, classes: np.ndarray) -> float:
-    """The factor on held-out logits that, with `bias` added, best predicts their classes."""
-    return _sharpest(logits, bias, classes)[1]
-
-
-def fit_blend(
-    first: np.ndarray, second: np.ndarray, usual: float, bias: np.ndarray, classes: np.ndarray
-) -> tuple[float, float]:
-    """The share of the `second` logits in a blend, and its sharpness. It takes some evidence to leave `usual`."""
-    fits = {
-        share: _sharpest((1 - share) * first + share * second, bias, classes) for share in np.linspace(0, 1, 9).tolist()
-    }
-    best = min(fits, key=lambda share: fits[share][0] + _DOUBT * (share - usual) ** 2)
-    return best, fits[best][1]
-
-
-def _sharpest(logits: np.ndarray, bias: np.ndarray, classes: np.ndarray) -> tuple[float, float]:
-    """The least loss and its factor. Targets are softened, as Platt proposed: a few right cases buy no certainty."""
-    count, kinds = logits.shape
-    doubt = 1 / (count + 2)
-    targets = np.full(logits.shape, doubt / (kinds - 1))
-    targets[np.arange(count), classes] = 1 - doubt
-    factors = np.geomspace(0.05, 8, 100)
-    losses = [-(targets * np.log(softmax(factor * logits + bias) + 1e-300)).sum() for factor in factors]
-    return float(min(losses)), float(factors[np.argmin(losses)])
+def calibrate(logits: np.ndarray, classes: np.ndarray, bias: np.ndarray | float = 0.0) -> Calibration:
+    """The temperature at which `logits / temperature + bias` best predicts the classes of held-out cases."""
+    # The targets are softened, as Platt proposed, so that a few right answers do not lead to certainty.
+    smoothing = 1 / (len(logits) + 2)
+    targets = np.full(logits.shape, smoothing / (logits.shape[1] - 1))
+    targets[np.arange(len(logits)), classes] = 1 - smoothing
+    losses = [-(targets * np.log(softmax(logits / each + bias) + 1e-300)).sum() for each in _TEMPERATURES]
+    return Calibration(float(_TEMPERATURES[np.argmin(losses)]), float(min(losses)))

@@ -1,4 +1,4 @@
-"""Ridge regression from accumulated products, so that the data is seen once and in pieces."""
+"""Ridge regression, for many cases and for many features."""
 
 from collections.abc import Iterator
 
@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 PENALTIES = [1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0]
+_WIDE_PENALTIES = torch.logspace(-3, 0.477, 8).tolist()
 
 
 class Ridge:
+    """It accumulates products, so that the data is seen once and in pieces."""
+
     def __init__(self, inputs: int, outputs: int, device: torch.device) -> None:
         self.gram = torch.zeros(inputs, inputs, dtype=torch.float64, device=device)
         self.cross = torch.zeros(inputs, outputs, dtype=torch.float64, device=device)
@@ -25,8 +28,23 @@ class Ridge:
     def solutions(self, strengths: list[float]) -> Iterator[Tensor]:
         """The weights for each penalty, given as a share of the inputs' mean energy."""
         energies, directions = torch.linalg.eigh(self.gram)
-        # A missing target added nothing to its column, which is scaled up to make good.
+        # A missing target added nothing to its column, which is scaled up to compensate.
         projected = directions.T @ (self.cross * self.rows / self.present.clamp(min=1))
         unit = energies.mean().clamp(min=1e-30)
         for strength in strengths:
             yield (directions @ (projected / (energies.clamp(min=0) + strength * unit).unsqueeze(1))).float()
+
+
+def solve_wide(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a ridge regression with more features than cases. Leave-one-out picks the penalty."""
+    mean, scale = x.mean(0), (x.std(0, correction=0) + 1e-2) * x.shape[1] ** 0.5
+    standard, target_mean = (x - mean) / scale, targets.mean(0)
+    # This is the dual form. The added constant stands for the bias.
+    values, vectors = torch.linalg.eigh((standard @ standard.T).double() + 100)
+    rotated, solutions = vectors.T @ (targets - target_mean), []
+    for penalty in _WIDE_PENALTIES:
+        inverse = 1 / (values.clamp(min=0) + penalty)
+        dual = vectors @ (rotated * inverse.unsqueeze(1))
+        solutions.append((float((dual / (vectors.square() @ inverse).unsqueeze(1)).square().sum()), dual))
+    weight = min(solutions, key=lambda solution: solution[0])[1].T.float() @ standard / scale
+    return weight, target_mean.float() - weight @ mean

@@ -43,14 +43,16 @@ class Stage:
             _Loss(network, next_loss), broadcast_buffers=False, find_unused_parameters=True
         )
         start = nn.utils.parameters_to_vector(network.parameters()).detach().cpu().numpy()
-        self._name, self._due = f"{team.stages}_{zlib.crc32(start.data):08x}", time.monotonic() + _LEAST_SECONDS
+        self._name, self._due = (
+            f"{team.job}_{team.stages}_{zlib.crc32(start.data):08x}",
+            time.monotonic() + _LEAST_SECONDS,
+        )
         self._seed, self._state = int(random.integers(2**62)), random.bit_generator.state
-        path = None if team.progress is None else team.progress.path(self._name)
-        content = team.first_workers(path.read_bytes() if path and path.is_file() else b"")
+        content = team.first_workers(b"" if team.store is None else team.store.get(self._name))
         try:
             self.saved: dict[str, Tensor] = safetensors.torch.load(content) if content else {}
         except SafetensorError:
-            note(f"{path} is damaged, so that part of the fit is done again")
+            note("a checkpoint is damaged, so that part of the fit is done again")
             self.saved = {}
 
     def gradients(self, step: int) -> list[Tensor]:
@@ -67,7 +69,7 @@ class Stage:
     def keep(self, tensors: dict[str, Tensor], place: tuple[int, float]) -> None:
         """Write a checkpoint if one is due, or if the loop is done. `place` is its step and its share done."""
         started = time.monotonic()
-        if self._team.progress is not None and (started >= self._due or place[1] >= 1):
+        if self._team.store is not None and (started >= self._due or place[1] >= 1):
             tensors = self.saved | tensors | {"place": torch.tensor(place, dtype=torch.float64)}
-            self._team.progress.put(self._name, safetensors.torch.save({k: v.cpu() for k, v in tensors.items()}))
+            self._team.store.put(self._name, safetensors.torch.save({k: v.cpu() for k, v in tensors.items()}))
             self._due = time.monotonic() + max(_LEAST_SECONDS, _PATIENCE * (time.monotonic() - started))

@@ -24,7 +24,8 @@ _current: ContextVar["Team | None"] = ContextVar("team", default=None)
 class Team:
     rank: int
     size: int
-    progress: ResumeStore | None = None  # of the first worker, which alone writes
+    store: ResumeStore | None = None  # for checkpoints; only the first worker has one
+    job: str = ""  # a digest of the data and the options
     stages: int = 0  # the training loops begun so far
 
     def first_workers(self, content: bytes) -> bytes:
@@ -42,7 +43,8 @@ class Team:
         """In place."""
         distributed.all_reduce(torch.from_numpy(values))
 
-    def check_same(self, job: str) -> None:
+    def agree_on(self, job: str) -> None:
+        self.job = job
         if self.largest(self.first_workers(job.encode()) != job.encode()):
             raise InputError("the workers read different data or options; give each the same files at the same paths")
 

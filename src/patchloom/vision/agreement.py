@@ -22,8 +22,8 @@ class Agreement:
         count = len(outputs)
         if outputs.shape[1] == width:
             each = cosines(outputs, original)
-            doubt = stats.t.ppf(0.975, count - 1) * stats.sem(each)
-            return cls(float(each.mean()), float(each.mean() - doubt), float(min(1, each.mean() + doubt)), count)
+            margin = stats.t.ppf(0.975, count - 1) * stats.sem(each)
+            return cls(float(each.mean()), float(each.mean() - margin), float(min(1, each.mean() + margin)), count)
         same = int((outputs[:, width:].argmax(1) == original[:, width:].argmax(1)).sum())
         low, high = stats.binomtest(same, count).proportion_ci(method="wilson")
         return cls(same / count, float(low), float(high), count)
@@ -41,7 +41,7 @@ def chances_of_change(logits: np.ndarray, original: np.ndarray) -> np.ndarray:
     """
     rows, best, margin = np.arange(len(logits)), logits.argmax(1), margins(logits)
     truth = softmax(original)
-    own, truth[rows, best] = truth[rows, best], 0
-    true_margin = own - truth.max(1)
+    of_best, truth[rows, best] = truth[rows, best], 0
+    true_margin = of_best - truth.max(1)
     errors = np.abs(margin - true_margin)[(margin <= np.median(margin)) | (true_margin < 0)]
-    return (errors > margin[:, None]).mean(1)  # taken all as overstating: the winner of many is the lucky one
+    return (errors > margin[:, None]).mean(1)  # all count as overstating, since the best of many trials is a lucky one

@@ -41,7 +41,7 @@ class Prepared(Photos):
 
 
 def open_backbone(name: Any, image_size: Any, photos: Photos) -> Checkpoint:
-    """With no head, and seeing the whole photo: a crop could hide a defect at the edge."""
+    """The backbone has no head, and sees the whole photo, since a crop could hide a defect at the edge."""
     if name == SCRATCH:
         size = _size(image_size, _SCRATCH_SIDE**2, 8, photos)
         patch = max(1, round((size[0] * size[1]) ** 0.5 / 8))
@@ -111,11 +111,9 @@ def _embedded(items: list[Any], backbone: ImageModel) -> Iterable[Any]:
     team = sys.modules["patchloom.training.team"].current_team() if "patchloom.training.team" in sys.modules else None
     if team is None:  # a head alone needs no torch, so it is not imported to find that out
         return backbone.outcomes(items)
-    rows, own = (
-        np.zeros((len(items), backbone.checkpoint.config.encoder.width), np.float32),
-        slice(team.rank, None, team.size),
-    )
-    for row, outcome in zip(rows[own], backbone.outcomes(items[own]), strict=True):
+    rows = np.zeros((len(items), backbone.checkpoint.config.encoder.width), np.float32)
+    mine = slice(team.rank, None, team.size)
+    for row, outcome in zip(rows[mine], backbone.outcomes(items[mine]), strict=True):
         row[:] = np.nan if isinstance(outcome, InputError) else outcome
     team.add_up(rows)
     return (next(backbone.outcomes([item])) if np.isnan(row[0]) else row for item, row in zip(items, rows, strict=True))

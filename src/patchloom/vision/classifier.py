@@ -1,9 +1,9 @@
-"""Labels of the user's own for photos."""
+"""Training a classifier on the user's photos."""
 
 import os
 import time
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _MOST_REMEMBERED = 20_000  # training photos
 
 
+@dataclass(eq=False, repr=False)
 class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
     """A Vision Transformer that learns your classes.
 
@@ -43,32 +44,20 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
     kind = KIND
     _learned_attribute = "model_"
 
-    model_: ImageModel  # what `patchloom.load` gives for the saved classifier
-    stopped_: str | None
-    unread_: list[str]  # why each photo that was left out could not be read
+    backbone: str | os.PathLike[str] = "auto"
+    _: KW_ONLY
+    finetune: str | int = "auto"
+    image_size: str | int | tuple[int, int] = "auto"
+    steps: int | str = "auto"
+    random_state: int | None = 0
+    time_limit: float | None = None
+    precision: str = "auto"
+    device: str = "auto"
+    progress: bool | None = None
 
-    def __init__(
-        self,
-        backbone: str | os.PathLike[str] = "auto",
-        *,
-        finetune: str | int = "auto",
-        image_size: str | int | tuple[int, int] = "auto",
-        steps: int | str = "auto",
-        random_state: int | None = 0,
-        time_limit: float | None = None,
-        precision: str = "auto",
-        device: str = "auto",
-        progress: bool | None = None,
-    ) -> None:
-        self.backbone = backbone
-        self.finetune = finetune
-        self.image_size = image_size
-        self.steps = steps
-        self.random_state = random_state
-        self.time_limit = time_limit
-        self.precision = precision
-        self.device = device
-        self.progress = progress
+    model_: ImageModel = field(init=False)  # what `patchloom.load` gives for the saved classifier
+    stopped_: str | None = field(init=False)
+    unread_: list[str] = field(init=False)  # why each photo that was left out could not be read
 
     @property
     def _fitted(self) -> ImageModel:
@@ -183,12 +172,11 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
         plan, batch = automatic_plan(len(photos), self._blocks(), scratch)
         if self.steps != "auto":
             plan = replace(plan, steps=max(1, round(check_positive("steps", self.steps))))
-        half = (
-            has_bf16() and not scratch if device.type == "cpu" else torch.cuda.get_device_capability(device) >= (8, 0)
-        )
+        on_cpu = device.type == "cpu"
+        half = has_bf16() and not scratch if on_cpu else torch.cuda.get_device_capability(device) >= (8, 0)
         with few_threads(idle_cores()), seeded(int(random.integers(2**31))):
             model = PhotoModel(ViT(start.config), start.preprocessing) if scratch else PhotoModel.of(start)
-            arguments = classes, held_out, self._blocks(), plan, batch, half and self.precision == "auto", run, random
+            arguments = classes, held_out, self._blocks(), plan, batch, half and self.precision == "auto", run
             changed = finetune(model.to(device), pixels, *arguments)
         self.stopped_ = run.stopped
         return replace(start, changed=changed)
@@ -198,6 +186,5 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
         if self._blocks() != 0:
             return self.predict(photos.items)
         head = self._fitted.checkpoint.changed
-        return self.classes_[
-            (photos.embeddings[photos.table["row"]] @ head["head.weight"].T + head["head.bias"]).argmax(1)
-        ]
+        logits = photos.embeddings[photos.table["row"]] @ head["head.weight"].T + head["head.bias"]
+        return self.classes_[logits.argmax(1)]

@@ -3,21 +3,20 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from scipy.ndimage import gaussian_filter
 
-from patchloom.data.images import as_images, open_image, preprocess, seen_box
+from patchloom.data.images import preprocess, seen_box
 from patchloom.devices import few_threads
 from patchloom.errors import InputError
+from patchloom.nn.photo_model import PhotoModel
 from patchloom.store.atomic import publishing
+from patchloom.store.checkpoints import Checkpoint
 from patchloom.vision.relevance import patch_relevance
-
-if TYPE_CHECKING:
-    from patchloom.vision.model import ImageModel
 
 
 @dataclass(frozen=True)
@@ -39,26 +38,20 @@ class Explanation:
         return self.overlay._repr_png_()
 
 
-def explain_photo(model: "ImageModel", image: Any, label: Any) -> Explanation:
-    if len(items := as_images(image)) != 1:
-        raise InputError(f"explain takes one image, not {len(items):,}")
-    photo, settings = open_image(items[0]), model.checkpoint.preprocessing
-    index, probability = None if label is None else model.class_index(label), None
-    if model.checkpoint.problem == "regression":
-        index = index or 0
-    elif model.checkpoint.labels:
-        chances = model.predict_proba(photo)[0]  # the answer that `predict` gives is the one to explain
-        index = int(chances.argmax()) if index is None else index
-        probability = float(chances[index])
+def explain_photo(
+    module: PhotoModel, checkpoint: Checkpoint, photo: Image.Image, index: int | None, probability: float | None
+) -> Explanation:
+    """`index` is the output to explain, or None for a model with no head."""
+    settings = checkpoint.preprocessing
     with few_threads():
-        images = model.module.normalised(torch.from_numpy(preprocess(photo, settings))[None])
-        grid = patch_relevance(model.module.vit, images, index)[0].numpy()
-    # A ViT keeps notes in a few background patches, which would outshine the rest. And every patch counts a little.
+        images = module.normalised(torch.from_numpy(preprocess(photo, settings))[None])
+        grid = patch_relevance(module.vit, images, index)[0].numpy()
+    # A ViT stores global information in a few background patches, so the highest values are clipped.
     grid = gaussian_filter(grid.clip(max=np.quantile(grid, 0.97)), 0.7)
     grid = (grid - np.quantile(grid, 0.25)).clip(0)
 
     left, top, right, bottom = seen_box(photo, settings)
-    patch = model.checkpoint.config.patch  # pixels that fill no patch are dropped
+    patch = checkpoint.config.patch  # pixels that fill no patch are dropped
     used = np.array(grid.shape) * patch / settings.size
     size = max(1, round((right - left) * used[1])), max(1, round((bottom - top) * used[0]))
     heat = Image.new("L", photo.size)
@@ -66,5 +59,5 @@ def explain_photo(model: "ImageModel", image: Any, label: Any) -> Explanation:
     heat.paste(shades.resize(size, Image.Resampling.BICUBIC), (int(left), int(top)))
     colours = ImageOps.colorize(heat, "navy", "yellow", "red")
     overlay = Image.composite(colours, photo, heat.point(lambda shade: 80 + 0.35 * shade))
-    name = None if index is None else model.checkpoint.labels[index]
+    name = None if index is None else checkpoint.labels[index]
     return Explanation(name, probability, np.asarray(heat, np.float32) / 255, overlay)

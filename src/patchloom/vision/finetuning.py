@@ -14,7 +14,7 @@ from patchloom.nn.encoder import Encoder
 from patchloom.nn.photo_model import PhotoModel
 from patchloom.nn.tokens import Tokens
 from patchloom.nn.vit import ViT
-from patchloom.training.calibration import fit_sharpness
+from patchloom.training.calibration import calibrate
 from patchloom.training.loop import Plan, Run, train
 from patchloom.training.team import own_share
 
@@ -52,13 +52,12 @@ def finetune(
     batch: int,
     half: bool,
     run: Run,
-    random: np.random.Generator,
 ) -> dict[str, np.ndarray]:
     """The tensors of `model.vit` that training changes. `blocks` is how many train, from the last; None is everything.
 
     The rows `held_out` calibrate the probabilities. With `half`, the matrix products are in bf16.
     """
-    vit, device = model.vit, model.gain.device
+    vit, device, random = model.vit, model.gain.device, run.random
     arithmetic = torch.autocast(device.type, torch.bfloat16, enabled=half, cache_enabled=False)
 
     def images(rows: Sequence[int] | np.ndarray) -> Tensor:
@@ -81,26 +80,26 @@ def finetune(
         with arithmetic:
             return network(x).float()
 
-    pool, sharpness = np.setdiff1d(np.arange(len(classes)), held_out), 1.0
+    pool, temperature = np.setdiff1d(np.arange(len(classes)), held_out), 1.0
 
     def next_loss(network: nn.Module) -> Tensor:
         rows = random.choice(pool[own_share(len(pool))], batch)
         target = torch.from_numpy(classes[rows]).to(device)
         return functional.cross_entropy(logits(network, rows, True), target, label_smoothing=0.1)
 
-    def calibrate(averaged: nn.Module) -> None:
-        nonlocal pool, sharpness
+    def validate(averaged: nn.Module) -> None:
+        nonlocal pool, temperature
         pool = np.arange(len(classes))
         if len(held_out):
             with torch.no_grad():
                 parts = [logits(averaged, rows, False) for rows in np.array_split(held_out, 1 + len(held_out) // batch)]
-            sharpness = fit_sharpness(torch.cat(parts).cpu().numpy(), np.zeros(1), classes[held_out])
+            temperature = calibrate(torch.cat(parts).cpu().numpy(), classes[held_out]).temperature
 
-    trained = train(network, next_loss, replace(plan, checks=[_CALIBRATE_AT]), run, calibrate)
+    trained = train(network, next_loss, replace(plan, checks=[_CALIBRATE_AT]), run, validate)
     network.load_state_dict(trained.state_dict())
     changed = {id(parameter) for parameter in network.parameters()}
     return {
-        name: parameter.detach().cpu().numpy() * np.float32(sharpness if name.startswith("head.") else 1)
+        name: parameter.detach().cpu().numpy() / np.float32(temperature if name.startswith("head.") else 1)
         for name, parameter in vit.named_parameters()
         if id(parameter) in changed
     }

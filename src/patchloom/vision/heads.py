@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from patchloom.training.calibration import fit_sharpness
+from patchloom.training.calibration import calibrate
 
 _ENOUGH_HELD_OUT = 500
 
@@ -22,9 +22,9 @@ def fit_head(
             weight, bias = _logistic(embeddings[train], classes[train])
             logits.append(embeddings[test] @ weight.T + bias)
             truth.append(classes[test])
-    sharpness = fit_sharpness(np.concatenate(logits), np.zeros(1), np.concatenate(truth)) if logits else 1.0
+    temperature = calibrate(np.concatenate(logits), np.concatenate(truth)).temperature if logits else 1.0
     weight, bias = _logistic(embeddings, classes)
-    return (sharpness * weight).astype(np.float32, order="C"), (sharpness * bias).astype(np.float32), bool(logits)
+    return (weight / temperature).astype(np.float32, order="C"), (bias / temperature).astype(np.float32), bool(logits)
 
 
 def _logistic(embeddings: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from patchloom.data.images import as_images, pixels_or_error
+from patchloom.data.images import as_images, open_image, pixels_or_error
 from patchloom.data.paths import is_path
 from patchloom.errors import InputError, check_count, listed
 from patchloom.feedback import tracked
-from patchloom.runtime.workers import anywhere, as_given, in_parts, spread
+from patchloom.runtime.workers import anywhere, as_given, distribute, in_parts
+from patchloom.scoring.tables import Rows, as_frame
 from patchloom.store.checkpoints import KIND, Checkpoint
 from patchloom.store.folder import save_model
 from patchloom.training.calibration import softmax
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
     from patchloom.nn.photo_model import PhotoModel
     from patchloom.vision.explanations import Explanation
+
+_GPU_DRIVERS = "/proc/driver/nvidia/version", "/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "C:/Windows/System32/nvcuda.dll"
 
 
 class ImageModel:
@@ -86,11 +89,7 @@ class ImageModel:
 
     def annotate(self, images: Any, top_k: int = 1, executor: Executor | None = None) -> "pd.DataFrame":
         """The table that `patchloom predict` writes. An image that cannot be read costs only its own row."""
-        import pandas as pd
-
-        columns = self.columns(top_k=top_k)
-        table = pd.DataFrame(self.rows(images, False, top_k, executor), columns=list(columns), dtype=object)
-        return table.astype({name: "Int64" for name, kind in columns.items() if kind == "int64"}).infer_objects()
+        return as_frame([Rows(self.columns(top_k=top_k), list(self.rows(images, False, top_k, executor)))])
 
     def columns(self, embed: bool = False, top_k: int = 1) -> dict[str, str]:
         """The columns of `rows`, with their types."""
@@ -108,7 +107,12 @@ class ImageModel:
         return {"path": "string", **best, "error": "string", **others}
 
     def rows(
-        self, images: Any, embed: bool = False, top_k: int = 1, executor: Executor | None = None
+        self,
+        images: Any,
+        embed: bool = False,
+        top_k: int = 1,
+        executor: Executor | None = None,
+        progress: bool | None = None,
     ) -> Iterator[tuple[Any, ...]]:
         """A row for each image, as it is computed."""
         columns, items, labels = self.columns(embed, top_k), as_images(images), self.checkpoint.labels
@@ -126,13 +130,22 @@ class ImageModel:
             cells = [cell for index in ranked for cell in (labels[index], index, float(f"{chances[index]:.6g}"))]
             return path, *cells[:3], None, *cells[3:]
 
-        return (row(item, output) for output, item in zip(self.outcomes(items, executor), items, strict=True))
+        return (row(item, output) for output, item in zip(self.outcomes(items, executor, progress), items, strict=True))
 
     def explain(self, image: Any, label: Any = None) -> "Explanation":
-        """Where one image speaks for `label` (a name or an index) more than for the others; by default, its own."""
+        """Which parts of one image favour `label` (a name or an index; by default the predicted one)."""
         from patchloom.vision.explanations import explain_photo
 
-        return explain_photo(self, image, label)
+        if len(items := as_images(image)) != 1:
+            raise InputError(f"explain takes one image, not {len(items):,}")
+        photo, index, probability = open_image(items[0]), None if label is None else self.class_index(label), None
+        if self.checkpoint.problem == "regression":
+            index = index or 0
+        elif self.checkpoint.labels:
+            chances = self.predict_proba(photo)[0]  # the answer that `predict` gives is the one to explain
+            index = int(chances.argmax()) if index is None else index
+            probability = float(chances[index])
+        return explain_photo(self.module, self.checkpoint, photo, index, probability)
 
     def class_index(self, label: Any) -> int:
         """A class goes by its whole name, any of the synonyms in its name, or its index."""
@@ -148,12 +161,8 @@ class ImageModel:
         names = list(enumerate(map(str, self.checkpoint.labels)))
         numbers = {} if any(name.isdigit() for _, name in names) else {str(index): index for index, _ in names}
         synonyms = {part.strip().casefold(): index for index, name in reversed(names) for part in name.split(",")}
-        return (
-            numbers
-            | synonyms
-            | {name.casefold(): index for index, name in names}
-            | {name: index for index, name in names}
-        )
+        folded = {name.casefold(): index for index, name in names}
+        return numbers | synonyms | folded | {name: index for index, name in names}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a patchloom model folder, which opens with no hub."""
@@ -188,31 +197,33 @@ class ImageModel:
         return {name: value for name, value in vars(self).items() if name not in ("module", "_runner")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            state, device=_resolved("cpu" if state["device"] == "cpu" else "auto")
-        )  # there may be no GPU here
+        # The machine that unpickles it may have no GPU.
+        vars(self).update(state, device=_resolved("cpu" if state["device"] == "cpu" else "auto"))
 
     @cached_property
     def _runner(self) -> PhotoRunner:
         return PhotoRunner(self.checkpoint, self.precision, self.device)
 
-    def outcomes(self, items: list[Any], executor: Executor | None = None) -> Iterator[Outcome]:
+    def outcomes(
+        self, items: list[Any], executor: Executor | None = None, progress: bool | None = None
+    ) -> Iterator[Outcome]:
         """For each image in order, its row of `outputs`, or why it could not be read."""
         if executor is None:
             outputs = self._runner.outputs(items, partial(pixels_or_error, settings=self.checkpoint.preprocessing))
         else:
-            portable = copy(self)
-            portable.checkpoint = replace(self.checkpoint, weights=anywhere(self.checkpoint.weights))
-            if saved := self.checkpoint.saved:
-                portable.checkpoint = replace(
-                    portable.checkpoint, saved=replace(saved, weights=anywhere(saved.weights))
-                )
-            parts = spread(_outcomes, portable, (list(map(anywhere, own)) for own in in_parts(items, 128)), executor)
-            outputs = (
-                InputError(as_given(str(own), item)) if isinstance(own, InputError) else own
-                for own, item in zip(chain.from_iterable(parts), items, strict=True)
+            portable, saved = copy(self), self.checkpoint.saved
+            saved = saved and replace(saved, weights=anywhere(saved.weights))
+            portable.checkpoint = replace(self.checkpoint, weights=anywhere(self.checkpoint.weights), saved=saved)
+            parts = distribute(
+                _outcomes, portable, (list(map(anywhere, part)) for part in in_parts(items, 128)), executor
             )
-        return tracked(outputs, len(items), "Images", self.progress if len(items) > 8 else False)
+            outputs = (
+                InputError(as_given(str(output), item)) if isinstance(output, InputError) else output
+                for output, item in zip(chain.from_iterable(parts), items, strict=True)
+            )
+        return tracked(
+            outputs, len(items), "Images", len(items) > 8 and (self.progress if progress is None else progress)
+        )
 
     def outputs(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         """For each image, its embedding and then its logits, from one pass."""
@@ -226,8 +237,7 @@ class ImageModel:
 
 
 def _outcomes(model: ImageModel, items: list[Any]) -> list[Outcome]:
-    model.progress = False
-    return list(model.outcomes(items))
+    return list(model.outcomes(items, progress=False))
 
 
 def _resolved(device: str) -> str:
@@ -240,11 +250,4 @@ def _resolved(device: str) -> str:
 
 def _may_have_gpu() -> bool:
     """Without importing torch, which takes longer than labelling a photo."""
-    drivers = (
-        "/proc/driver/nvidia/version",
-        "/dev/nvidiactl",
-        "/dev/dxg",
-        "/dev/kfd",
-        "C:/Windows/System32/nvcuda.dll",
-    )
-    return any(Path(driver).exists() for driver in drivers) and not version("torch").endswith("+cpu")
+    return any(Path(driver).exists() for driver in _GPU_DRIVERS) and not version("torch").endswith("+cpu")

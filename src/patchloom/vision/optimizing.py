@@ -15,6 +15,8 @@ from patchloom.data.images import as_images, pixels_or_error
 from patchloom.devices import few_threads
 from patchloom.errors import InputError, check_positive
 from patchloom.feedback import progress_bar
+from patchloom.models.job import Model
+from patchloom.models.loading import as_model
 from patchloom.nn.int8 import measure_ranges
 from patchloom.runtime import graphs
 from patchloom.runtime.overlap import overlapped
@@ -22,7 +24,6 @@ from patchloom.store.checkpoints import Checkpoint
 from patchloom.vision.agreement import Agreement, chances_of_change, cosines
 from patchloom.vision.model import ImageModel
 from patchloom.vision.runner import PhotoRunner, margins
-from patchloom.workflows.loading import load_image_model
 
 _LEAST_PHOTOS, _MOST_PHOTOS = 8, 1000
 _MOST_PIXELS = 2**28  # of all the photos, at the model's size
@@ -92,7 +93,12 @@ class _Option(NamedTuple):
 
 
 def optimize(
-    model: Any, photos: Any, agreement: float = 0.97, *, time_limit: float = 300, progress: bool | None = None
+    model: Model | str | os.PathLike[str],
+    photos: Any,
+    agreement: float = 0.97,
+    *,
+    time_limit: float = 300,
+    progress: bool | None = None,
 ) -> Optimization:
     """Search int8 and token merging for this processor on half of the photos, and check the choice on the others.
 
@@ -101,7 +107,8 @@ def optimize(
     started, limit = time.monotonic(), check_positive("time_limit", time_limit)
     if check_positive("agreement", agreement) > 1:
         raise InputError(f"agreement is {agreement}; give a share between 0 and 1, such as 0.97")
-    model = load_image_model(model)
+    if not isinstance(model := as_model(model), ImageModel):
+        raise InputError(f"this is for image models, not for a {model.kind}")
     model.check_single_label("optimize")
     original, width = model.checkpoint.unoptimized(), model.checkpoint.config.encoder.width
     if not graphs.is_available():
@@ -148,15 +155,8 @@ def optimize(
             f"{result.count:,} photos are too few to tell that the agreement is {agreement:g} or more on all such "
             "photos; more narrow the interval"
         )
-    return Optimization(
-        ImageModel(chosen.checkpoint, device="cpu"),
-        1 / trial.seconds,
-        1 / base.seconds,
-        agreement,
-        result,
-        notes,
-        unread,
-    )
+    faster = ImageModel(chosen.checkpoint, device="cpu")
+    return Optimization(faster, 1 / trial.seconds, 1 / base.seconds, agreement, result, notes, unread)
 
 
 def _sample(items: list[Any], checkpoint: Checkpoint, deadline: float) -> tuple[list[np.ndarray], list[str], list[str]]:

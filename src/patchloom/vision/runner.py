@@ -33,7 +33,7 @@ class PhotoRunner:
     def __init__(self, checkpoint: Checkpoint, precision: str, device: str, cached: bool = True) -> None:
         self.checkpoint, self.exact, self.device, self.cached = checkpoint, precision == "float32", device, cached
         # A head that was just fitted is applied here, so that its backbone's graph serves.
-        self._own_head = set(checkpoint.changed) == {"head.weight", "head.bias"}
+        self._new_head = set(checkpoint.changed) == {"head.weight", "head.bias"}
         self._compiles, self._building = device == "cpu" and graphs.is_available(), threading.Lock()
         self._engines: dict[tuple[bool, int], Engine] = {}
 
@@ -45,13 +45,11 @@ class PhotoRunner:
             return self._engines[key]
 
     def _build(self, optimized: bool, batch: int) -> Engine:
-        checkpoint = self.checkpoint.headless() if self._own_head else self.checkpoint
+        checkpoint = self.checkpoint.headless() if self._new_head else self.checkpoint
         # float32 is asked for to get the original's answers, and int8 gains only in a compiled graph.
         checkpoint = checkpoint if optimized and not self.exact else checkpoint.unoptimized()
-        checkpoint, shape = (
-            replace(checkpoint, int8=checkpoint.int8 and self._compiles),
-            (*checkpoint.preprocessing.size, 3),
-        )
+        checkpoint = replace(checkpoint, int8=checkpoint.int8 and self._compiles)
+        shape = (*checkpoint.preprocessing.size, 3)
 
         def module() -> Any:
             from patchloom.nn.photo_model import PhotoModel
@@ -64,7 +62,7 @@ class PhotoRunner:
             return graphs.Graph(checkpoint.identity() if self.cached else None, module, shape, self.exact, batch)
         from patchloom.runtime.eager import OnGPU, OnProcessor
 
-        # Rounding differs with the batch's size, and merging would make other choices of that.
+        # Rounding differs with the batch's size, which would change the tokens that are merged.
         if self.device == "cpu":
             return OnProcessor(module(), 1 if checkpoint.optimized else 16)
         return OnGPU(module(), shape, self.device, self.exact, checkpoint.optimized)
@@ -78,11 +76,9 @@ class PhotoRunner:
             self._engine(False, 1)
 
         def finished(pixels: np.ndarray, output: np.ndarray) -> np.ndarray:
-            if self._own_head:
-                logits = (
-                    np.einsum("kd,d->k", checkpoint.changed["head.weight"], output) + checkpoint.changed["head.bias"]
-                )
-                return np.concatenate([output, logits])
+            if self._new_head:
+                weight, bias = checkpoint.changed["head.weight"], checkpoint.changed["head.bias"]
+                return np.concatenate([output, np.einsum("kd,d->k", weight, output) + bias])
             return self._engine(False, 1)(pixels[None])[0] if bound and margins(output[width:]) < bound else output
 
         def answered(batch: list[Outcome]) -> list[Outcome]:
@@ -91,9 +87,8 @@ class PhotoRunner:
             return [each if isinstance(each, InputError) else finished(each, next(outputs)) for each in batch]
 
         if isinstance(first, graphs.Graph):  # the cores are all taken, so each thread decodes its own photos
-            batches = overlapped(
-                lambda own: answered(list(map(decode, own))), _batched(items, first.batch), first.threads
-            )
+            parts = _batched(items, first.batch)
+            batches = overlapped(lambda part: answered(list(map(decode, part))), parts, first.threads)
         else:
             decoded = overlapped(decode, items, min(16, os.cpu_count() or 1))
             batches = overlapped(answered, _batched(decoded, first.batch), first.threads)

@@ -1,48 +1,146 @@
 """Labels for sensor recordings."""
 
+from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
 import torch
+from msgspec import structs
 from sklearn.base import ClassifierMixin
-from sklearn.metrics import accuracy_score
-from torch import Tensor
+from sklearn.metrics import accuracy_score, roc_auc_score
+from torch import Tensor, nn
 from torch.nn import functional
 
 from patchloom.data.labels import label_key, spelled_as
-from patchloom.data.windows import Corpus, Windows
+from patchloom.data.windows import Windows
+from patchloom.errors import InputError, listed
 from patchloom.feedback import note
+from patchloom.members.losses import LogLoss
 from patchloom.models.fitted import classes_of
-from patchloom.nn.readout import KernelReadout
-from patchloom.nn.window_model import WindowTransformer
+from patchloom.models.parallel import on_workers
+from patchloom.nn.norms import hold_last
 from patchloom.reading.labelled.dataset import Dataset
-from patchloom.scoring.splits import hold_out
+from patchloom.scoring.evaluation import Evaluation
+from patchloom.scoring.metrics import score_labels
 from patchloom.training.augment import SENSOR_VARIATION, Augmentation
-from patchloom.training.calibration import fit_blend, fit_sharpness, softmax
-from patchloom.training.loop import Run, train
-from patchloom.training.readouts import solve_readout
-from patchloom.training.team import own_share
-from patchloom.windows.events import blended
-from patchloom.windows.model import WindowModel
-
-_FEW_WINDOWS, _FEW_SAMPLES = 2000, 2**23  # up to here a readout of fixed kernels is blended in
-_READOUT_SHARE = 0.75
-_CALIBRATE_AT = 0.6  # of the way; the part held out for it is trained on from there
+from patchloom.training.calibration import calibrate
+from patchloom.windows.estimator import TrainingWindows
+from patchloom.windows.layout import WindowLayout
+from patchloom.windows.predictor import WindowPredictor, WindowState
+from patchloom.windows.supervised import SupervisedModel
+from patchloom.windows.targets import Examples, Focus, Target
 
 
-class _Pool(NamedTuple):
-    """Windows to draw batches from."""
+class Classes(Target, frozen=True, kw_only=True):
+    """The members' outputs are logits whose standard deviation over the classes is about 1."""
 
-    windows: Windows
-    classes: np.ndarray
-    chances: np.ndarray  # cumulative; 0 for the windows of other workers
+    output_name = "probabilities"
+
+    labels: list[Any]
+    counts: list[int]  # of training windows
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not len(self.labels) == len(self.counts) == self.outputs:
+            raise ValueError("its classes do not match its network")
+
+    @property
+    def _bias(self) -> np.ndarray:
+        """Rare classes are drawn more often than they occur, and this takes that back out."""
+        return np.log(self.counts) / 2
+
+    def finishing(self, device: Any) -> Callable[[Tensor], Tensor]:
+        bias = torch.from_numpy(self._bias).to(device)
+        return lambda logits: (logits.double() / self.temperature + bias).softmax(1)
+
+    def columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
+        return {"label": np.array(self.labels)[answers.argmax(1)], "probability": answers.max(1)}
+
+    def focus(self, answers: np.ndarray, label: Any) -> Focus:
+        """The window that is surest of the class, and the fall in the class's log odds."""
+        keys = list(map(label_key, self.labels))
+        if label is not None and label_key(label) not in keys:
+            raise InputError(f"the model has no class {label}; it has {listed(self.labels)}")
+        index = int(answers.mean(0).argmax()) if label is None else keys.index(label_key(label))
+
+        def log_odds(chances: np.ndarray) -> np.ndarray:
+            return np.log(chances[:, index] + 1e-30) - np.log(np.delete(chances, index, 1).sum(1) + 1e-30)
+
+        best = log_odds(answers).max()
+        return Focus(int(answers[:, index].argmax()), self.labels[index], lambda altered: best - log_odds(altered))
+
+    def score(self, answers: pd.DataFrame, unit: str) -> Evaluation:
+        truth = spelled_as(answers["truth"], self.labels)
+        result = score_labels(answers.assign(truth=truth, baseline=self.labels[np.argmax(self.counts)]), unit)
+        if unknown := sorted(set(map(label_key, truth.unique())) - set(map(label_key, self.labels))):
+            result.notes.append(f"class {listed(unknown)} was not in the training data, and counts as wrong")
+        if self.outputs == 2 and truth.nunique() == 2:
+            second, probability = label_key(self.labels[1]), answers["probability"]
+            chance = np.where(answers["label"].map(label_key) == second, probability, 1 - probability)
+            result.scores["auroc"] = float(roc_auc_score(truth.map(label_key) == second, chance))
+            result.baseline["auroc"] = 0.5
+        return result
+
+    def examples(self, windows: Windows, labels: np.ndarray) -> Examples:
+        classes = pd.Index(self.labels).get_indexer(labels)
+        return Examples(windows, classes).take(classes >= 0)
+
+    def can_learn_from(self, examples: Examples) -> bool:
+        return len(np.unique(examples.targets)) == self.outputs
+
+    def chances(self, targets: np.ndarray) -> np.ndarray:
+        return np.bincount(targets)[targets] ** -0.5
+
+    def augmentation(self, layout: WindowLayout, examples: Examples, random: np.random.Generator) -> Augmentation:
+        schema = layout.schema
+        some = random.permutation(len(examples.targets))[: max(64, 2**21 // (layout.window * len(schema.channels)))]
+        cases = (examples.windows.take(some) - np.array(schema.mean)[:, None]) / schema.scale[:, None]
+        return SENSOR_VARIATION.within_classes(cases, examples.targets[some])
+
+    def training_loss(
+        self, network: nn.Module, x: Tensor, targets: Tensor, mixup: np.random.Generator | None
+    ) -> Tensor:
+        if mixup is not None:  # each case is mixed with its neighbour (Zhang et al., "mixup", 2018)
+            share, x = torch.from_numpy(mixup.random((len(x), 1))).to(x), hold_last(x, x.isfinite())
+            targets = functional.one_hot(targets, self.outputs).float()
+            x, targets = x.lerp(x.roll(1, 0), share[..., None]), targets.lerp(targets.roll(1, 0), share.float())
+        return functional.cross_entropy(network(x), targets, label_smoothing=0.1)
+
+    def for_regression(self, targets: np.ndarray) -> np.ndarray:
+        one_hot = np.eye(self.outputs)
+        return one_hot[targets] / self.size(one_hot)
+
+    def size(self, outputs: np.ndarray) -> float:
+        return float(outputs.std(1).mean()) + 1e-12
+
+    def inherit_head(self, head: nn.Linear, earlier_head: nn.Linear, earlier: Self) -> None:
+        rows = {label_key(label): row for row, label in enumerate(earlier.labels)}
+        for row, label in enumerate(self.labels):
+            if (before := rows.get(label_key(label))) is not None:
+                head.weight[row], head.bias[row] = earlier_head.weight[before], earlier_head.bias[before]
+
+    def validation_loss(self, outputs: np.ndarray, targets: np.ndarray) -> LogLoss:
+        return LogLoss(outputs, targets, self._bias)
+
+    def calibrated(self, outputs: np.ndarray, validation: Examples) -> Self:
+        if len(outputs):
+            return structs.replace(self, temperature=calibrate(outputs, validation.targets, self._bias).temperature)
+        note("no part could be held out with every class still in training, so probabilities are not calibrated")
+        return structs.replace(self, temperature=0.2 / self.size(np.eye(self.outputs)))  # a sure class leads by 5
 
 
-class Classifier(ClassifierMixin, WindowModel):
-    """A patch transformer that labels windows of sensor data.
+class ClassifierState(WindowState, frozen=True, kw_only=True):
+    target: Classes
+
+
+class ClassifierPredictor(WindowPredictor):
+    state_type = ClassifierState
+
+
+class Classifier(ClassifierMixin, SupervisedModel):
+    """Labels windows of sensor data with a patch transformer, blended with a ridge regression when cases are few.
 
     >>> time = np.arange(64)
     >>> X = np.sin([[time * speed + phase] for speed in (0.2, 0.8) for phase in range(10)])
@@ -51,20 +149,19 @@ class Classifier(ClassifierMixin, WindowModel):
     ['slow', 'fast']
     """
 
-    kind = "classifier"
-    _state = (*WindowModel._state, "class_list_", "class_counts_", "sharpness_")
-
-    class_list_: list[Any]
-    class_counts_: list[int]  # training windows
-    sharpness_: float  # the factor on the logits that calibrates them
+    kind, has_classes, _predictor_type = "classifier", True, ClassifierPredictor
 
     @property
     def classes_(self) -> np.ndarray:
-        return np.array(self.class_list_)
+        return np.array(cast(Classes, self.predictor_.state.target).labels)
+
+    def _target(self, data: Dataset, cut: TrainingWindows) -> Classes:
+        classes, numbers = classes_of(cut.labels)
+        return Classes(outputs=len(classes), labels=list(classes), counts=np.bincount(numbers).tolist())
 
     def predict_proba(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """Calibrated probabilities, (cases, classes), in the order of `classes_`."""
-        return self._on_workers("predict_proba", X, executor) if executor else self._predicted(X)
+        return on_workers(self, "predict_proba", X, executor) if executor else self._answers(X)
 
     def predict(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """A label for each case."""
@@ -73,120 +170,6 @@ class Classifier(ClassifierMixin, WindowModel):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy, for a label of each case or of each row of a table."""
-        right = spelled_as(pd.Series(np.ravel(y)), self.class_list_).to_numpy()
-        return float(
-            accuracy_score(right.tolist(), self.classes_[self._predicted(X, y).argmax(1)], sample_weight=sample_weight)
-        )
-
-    def _check_restored(self) -> None:
-        super()._check_restored()
-        if {len(self.class_list_), len(self.class_counts_)} != {self.architecture_["outputs"]}:
-            raise ValueError("its classes do not match its network")
-
-    def _rescaling(self) -> tuple[float, np.ndarray]:
-        return self.sharpness_, self._prior_correction()
-
-    def _answers(self, embeddings: np.ndarray) -> np.ndarray:
-        return softmax(super()._answers(embeddings))
-
-    def _columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
-        return {"label": self.classes_[answers.argmax(1)], "probability": answers.max(1)}
-
-    def _prior_correction(self) -> np.ndarray:
-        """Rare classes are drawn more often than they occur (see `_pool`); this takes that back out."""
-        return np.log(self.class_counts_) / 2
-
-    def _take_head(self, head: torch.nn.Linear, weight: Tensor, bias: Tensor, source: Any) -> None:
-        rows = {label_key(label): row for row, label in enumerate(source.class_list_)}
-        for own, label in enumerate(self.class_list_):
-            if (row := rows.get(label_key(label))) is not None:
-                head.weight[own], head.bias[own] = weight[row], bias[row]
-
-    def _pool(self, windows: Windows, labels: np.ndarray) -> _Pool:
-        classes = pd.Index(self.class_list_).get_indexer(labels)
-        windows, classes = windows[classes >= 0], classes[classes >= 0]
-        chances, own = np.zeros(len(classes)), own_share(len(classes))
-        chances[own] = np.bincount(classes)[classes[own]] ** -0.5
-        return _Pool(windows, classes, chances.cumsum())
-
-    def _train(
-        self, data: Dataset, corpus: Corpus, windows: Windows, labels: np.ndarray, run: Run, random: np.random.Generator
-    ) -> None:
-        classes, numbers = classes_of(labels)
-        self.class_list_, self.class_counts_ = list(classes), np.bincount(numbers).tolist()
-        everything = pool = self._pool(windows, labels)
-        held_out = None
-        if split := hold_out(data, 5, self.window_, self.rate_, stratify=True):
-            first, rest = (self._pool(*self.labelled_windows(corpus, part)) for part in (split.train, split.test))
-            if len(np.unique(first.classes)) == len(self.class_list_) and len(rest.classes):
-                some = slice(None, None, 1 + len(rest.classes) // 2000)
-                pool, held_out = first, _Pool(rest.windows[some], rest.classes[some], rest.chances[some])
-        if held_out is None:
-            note("no part could be held out with every class still in training, so probabilities are not calibrated")
-        network, plan, batch = self._start(len(self.class_list_), len(windows))
-        draw = self._drawing(network, self._augmentation(everything, random), random)
-        self.sharpness_, checked_spread, early, checked = 1.0, 0.0, pool, None
-
-        def next_loss(network: WindowTransformer) -> Tensor:
-            index = np.searchsorted(pool.chances, random.random(batch) * pool.chances[-1])
-            x = draw(pool.windows, index)
-            target = torch.from_numpy(pool.classes[index]).to(x.device)
-            if self.schema_.coding and not self._token_budget:
-                x, target = blended(x, functional.one_hot(target, len(self.class_list_)), random)
-            return functional.cross_entropy(network(x), target, label_smoothing=0.1)
-
-        def calibrate(averaged: WindowTransformer) -> None:
-            nonlocal pool, checked_spread, checked
-            pool = everything
-            if held_out is not None:
-                logits = self._outputs(self._embed_windows(held_out.windows, averaged), averaged)
-                self.sharpness_ = fit_sharpness(logits, self._prior_correction(), held_out.classes)
-                checked, checked_spread = logits, float(logits.std(1).mean())
-
-        self.network_ = train(network, next_loss, replace(plan, checks=[_CALIBRATE_AT]), run, calibrate)
-        if held_out is not None and checked_spread:  # logits grow in the rest of training, faster than accuracy does
-            spread = float(self._outputs(self._embed_windows(held_out.windows)).std(1).mean())
-            self.sharpness_ *= checked_spread / max(spread, checked_spread)
-        count, channels = self._windows_in_all(data), len(self.channels_)
-        small = count <= _FEW_WINDOWS and count * self.window_ * channels <= _FEW_SAMPLES and channels <= 256
-        if small and not (self.causal or self.schema_.coding or run.stopped):
-            self._blend_readout(everything, early, held_out, checked, random)
-
-    def _blend_readout(
-        self,
-        everything: _Pool,
-        early: _Pool,
-        held_out: _Pool | None,
-        checked: np.ndarray | None,
-        random: np.random.Generator,
-    ) -> None:
-        """`checked` is the transformer's logits for `held_out`, from when it had seen only `early`."""
-        network, count = self.network_, len(self.class_list_)
-        readout, scaled = KernelReadout(len(self.channels_), self.window_, count), self._scaling(network)
-        some = everything.windows.take(random.permutation(len(everything.classes))[: max(8, 2**14 // self.window_)])
-        readout.to(network.head.weight.device).draw(scaled(torch.from_numpy(some).to(network.head.weight.device)))
-
-        def features(pool: _Pool) -> np.ndarray:
-            return self._apply(lambda x: readout.features(scaled(x)), pool.windows, network)
-
-        def size(logits: np.ndarray) -> float:
-            return float(logits.std(1).mean()) + 1e-12
-
-        weight, bias = solve_readout(features(everything), everything.classes, count)
-        readout.weight.copy_(weight), readout.bias.copy_(bias)
-        # Each is brought to the size of its answers on unseen cases; a ridge's are about 1 for the class and else 0.
-        own, other = size(self._outputs(self._embed_windows(everything.windows))), size(np.eye(count))
-        share, self.sharpness_ = _READOUT_SHARE, 5 * other
-        if held_out is not None and checked is not None:
-            weight, bias = solve_readout(features(early), early.classes, count)
-            answers = (torch.from_numpy(features(held_out)) @ weight.T + bias).numpy()
-            share, self.sharpness_ = fit_blend(
-                checked / size(checked), answers / other, share, self._prior_correction(), held_out.classes
-            )
-        network.blend_in(readout, (1 - share) / own, share / other)
-        self.architecture_["readout"] = True
-
-    def _augmentation(self, pool: _Pool, random: np.random.Generator) -> Augmentation:
-        some = random.permutation(len(pool.classes))[: max(64, 2**21 // (self.window_ * len(self.channels_)))]
-        cases = (pool.windows.take(some) - np.array(self.schema_.mean)[:, None]) / self.schema_.scale[:, None]
-        return SENSOR_VARIATION.within_classes(cases, pool.classes[some])
+        best = self._answers(X, y).argmax(1)
+        truth = spelled_as(pd.Series(np.ravel(y)), self.classes_.tolist()).tolist()
+        return float(accuracy_score(truth, self.classes_[best], sample_weight=sample_weight))

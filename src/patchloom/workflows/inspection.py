@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from patchloom.data.account import Account
-from patchloom.data.events import are_sparse
 from patchloom.data.grid import GAP_STEPS
 from patchloom.data.lengths import describe_duration, describe_length, describe_rate
 from patchloom.data.paths import is_path
@@ -23,8 +22,11 @@ from patchloom.reading.pieces import is_large, read_pieces
 from patchloom.reading.recordings import as_recording, unless_manifest
 from patchloom.reading.table import Table, as_table, is_table
 from patchloom.reading.tables import table_parts
+from patchloom.scoring.plots import MOST_CHANNELS, drawing, extremes
+from patchloom.windows.encoding import are_sparse
 
 _TOKEN_BUDGET = 512  # in one window
+_DRAWN_PATCHES = 16
 
 
 @dataclass
@@ -89,24 +91,21 @@ class Inspection:
         }
 
     def __str__(self) -> str:
-        def row(own: Channel) -> dict[str, Any]:
-            step, clock = own.typical_step_s, describe_rate(own.rate_hz) if own.rate_hz else None
+        def row(channel: Channel) -> dict[str, Any]:
+            step, clock = channel.typical_step_s, describe_rate(channel.rate_hz) if channel.rate_hz else None
             return {
-                "channel": own.name,
-                "unit": own.unit,
+                "channel": channel.name,
+                "unit": channel.unit,
                 "rate": clock or (step and f"irregular, about {describe_duration(step)}"),
-                **{name: f"{getattr(own, name):,}" for name in ("samples", "missing")},
-                "gaps": f"{own.gaps:,} (up to {describe_duration(own.longest_gap_s)})" if own.gaps else "0",
-                **{name: getattr(own, name) for name in ("min", "mean", "max")},
-                "periods": ", ".join(describe_duration(each) if step else f"{each:.4g}" for each in own.periods)
+                **{name: f"{getattr(channel, name):,}" for name in ("samples", "missing")},
+                "gaps": f"{channel.gaps:,} (up to {describe_duration(channel.longest_gap_s)})" if channel.gaps else "0",
+                **{name: getattr(channel, name) for name in ("min", "mean", "max")},
+                "periods": ", ".join(describe_duration(each) if step else f"{each:.4g}" for each in channel.periods)
                 or None,
             }
 
-        table = (
-            pd.DataFrame(map(row, self.channels))
-            .astype(object)
-            .map(lambda cell: "-" if pd.isna(cell) else f"{cell:.5g}" if isinstance(cell, float) else cell)
-        )
+        table = pd.DataFrame(map(row, self.channels)).astype(object)
+        table = table.map(lambda cell: "-" if pd.isna(cell) else f"{cell:.5g}" if isinstance(cell, float) else cell)
         lasting = "no sampling rate; give rate" if self.seconds is None else describe_duration(self.seconds)
         lines = [
             f"{self.path}: {lasting}" + (f" from {self.start}" if self.start else ""),
@@ -114,29 +113,21 @@ class Inspection:
         ]
         lines += _account_lines(self.account)
         if self.annotations:
-            lines.append(
-                "Annotations: "
-                + ", ".join(f"{label} ({count:,})" for label, count in list(self.annotations.items())[:20])
-            )
+            counts = [f"{label} ({count:,})" for label, count in list(self.annotations.items())[:20]]
+            lines.append(f"Annotations: {', '.join(counts)}")
         advice, rate = self.suggestion, self.head.rate
         if advice.patch is None or advice.window is None:
             return "\n".join([*lines, f"Suggested tokenizer: bins or events, since {advice.reason}"])
-        return "\n".join(
-            [
-                *lines,
-                f"Suggested patch: {describe_length(advice.patch, rate)}, {advice.reason}",
-                f"A window of {describe_length(advice.window, rate)} is then {advice.tokens:,} tokens, and attention "
-                f"compares {advice.attention:,} pairs instead of {advice.window**2:,}",
-            ]
-        )
+        lines.append(f"Suggested patch: {describe_length(advice.patch, rate)}, {advice.reason}")
+        cost = f"attention compares {advice.attention:,} pairs instead of {advice.window**2:,}"
+        lines.append(f"A window of {describe_length(advice.window, rate)} is then {advice.tokens:,} tokens, and {cost}")
+        return "\n".join(lines)
 
     __repr__ = __str__
 
     def plot(self, path: str | Path) -> None:
         """Draw the start of the signal with the suggested patches' boundaries, as PNG, SVG or PDF."""
-        from patchloom.scoring.plots import plot_patches
-
-        plot_patches(self.head, self.suggestion.patch, Path(path))
+        _plot_patches(self.head, self.suggestion.patch, Path(path))
 
 
 def _account_lines(account: Account) -> list[str]:
@@ -158,8 +149,8 @@ def inspect(
     reading, channels = ReadOptions(**options), dict[str, Channel]()
     head, ends, rows, begin, account = None, dict[str, float](), 0, np.inf, Account()
     with few_notes():
-        for piece, own in _first_device(source, reading, label, group):
-            head, units, rows, account = head or piece, piece.units, rows + len(piece), (account + own).summed()
+        for piece, of_piece in _first_device(source, reading, label, group):
+            head, units, rows, account = head or piece, piece.units, rows + len(piece), (account + of_piece).summed()
             delay = 0.0 if piece.clock.origin is None or piece is head else head.clock.seconds(piece.clock.origin)
             for track in piece.tracks:
                 if new := [name for name in track.names if name not in channels]:
@@ -186,10 +177,8 @@ def _first_device(
     source: Any, options: ReadOptions, label: str | None, group: str | None
 ) -> Iterator[tuple[Recording, Account]]:
     """Its pieces, each with the account of all the rows that were read for it."""
-    files, text = (
-        find_recordings(source) if is_path(source) else [],
-        [name.casefold() for name in (label, group) if name],
-    )
+    files = find_recordings(source) if is_path(source) else []
+    text = [name.casefold() for name in (label, group) if name]
     if is_large(source):
         pieces: Iterable[Recording | Table] = read_pieces(Path(source), options, text)
     elif len(files) == 1 and not holds_traces(files[0]):
@@ -207,11 +196,10 @@ def _first_device(
         first = first or parts[0].source
         for other in (part for part in parts if part.source != first):
             which = other.source.removeprefix(piece.source).strip(" ()")
-            others = others.skipping(
-                max(map(len, other.tracks)), "they are of other devices, which are read apart", which
-            ).summed()
-        for own in (part for part in parts if part.source == first):
-            yield own, own.account + others
+            rows = max(map(len, other.tracks))
+            others = others.skipping(rows, "they are of other devices, which are read apart", which).summed()
+        for recording in (part for part in parts if part.source == first):
+            yield recording, recording.account + others
             others = Account()
 
 
@@ -228,8 +216,8 @@ def _suggestion(head: Recording, fastest: list[Channel], length: int, rpm: float
     if are_sparse([head]):
         return Suggestion(None, "the clock is too irregular for patches")
     rate = head.rate or 1
-    strongest = [own.periods[0] * rate for own in fastest if own.periods]
-    slowest = max((period * rate for own in fastest for period in own.periods), default=0)
+    strongest = [channel.periods[0] * rate for channel in fastest if channel.periods]
+    slowest = max((period * rate for channel in fastest for period in channel.periods), default=0)
     if rpm is not None and head.rate:
         turn = 60 * rate / check_positive("rpm", rpm)
         patch, slowest, reason = turn / 4, turn, f"a quarter of a revolution at {rpm:,g} rpm"
@@ -239,10 +227,8 @@ def _suggestion(head: Recording, fastest: list[Channel], length: int, rpm: float
         reason = f"{'one period' if cycles == 1 else f'{cycles} periods'} of the strongest rhythm"
         patch *= cycles
     else:
-        patch, reason = (
-            2 ** round(np.log2(np.clip(length**0.5 / 8, 8, 256))),
-            "by the length alone, as no rhythm stands out",
-        )
+        patch = 2 ** round(np.log2(np.clip(length**0.5 / 8, 8, 256)))
+        reason = "by the length alone, as no rhythm stands out"
     window = min(length, round(max(16 * patch, 4 * slowest)))
     if window / patch > _TOKEN_BUDGET:
         patch, reason = window / _TOKEN_BUDGET, f"grown from {reason} to keep a window within {_TOKEN_BUDGET} tokens"
@@ -251,3 +237,26 @@ def _suggestion(head: Recording, fastest: list[Channel], length: int, rpm: float
     size = max(1, int(np.ceil(patch - 0.5)))
     tokens = -(-window // size)
     return Suggestion(size, reason, window, tokens, tokens**2)
+
+
+def _plot_patches(recording: Recording, patch: int | None, path: Path) -> None:
+    """For each channel, its whole range on the left, and the first patches on the right."""
+    main, units = recording.main, recording.units
+    shown = [(track, name) for track in recording.tracks for name in track.names][:MOST_CHANNELS]
+    edges = main.seconds(np.arange(0, min(len(main), _DRAWN_PATCHES * (patch or 16) + 1), patch or 1))
+    with drawing(path, 12, 1 + 1.4 * len(shown)) as figure:
+        grid = figure.subplots(len(shown), 2, sharex="col", squeeze=False, width_ratios=[1, 2])
+        for (track, name), (whole, close) in zip(shown, grid, strict=True):
+            values = recording[name]
+            rows, outline = extremes(values)
+            whole.plot(track.seconds(rows), outline, linewidth=0.6)
+            rows = np.arange(max(0, track.row(edges[0])), min(len(track), track.row(edges[-1]) + 1))
+            close.plot(track.seconds(rows), values[rows], ".-" if len(rows) < 150 else "-", linewidth=0.8)
+            for edge in edges if patch else ():
+                close.axvline(edge, color="grey", linewidth=0.5)
+            title = f"{name} ({units[name]})" if name in recording.stated_units else name
+            whole.set_ylabel(title[-24:], fontsize=8)
+        for axes in grid[-1]:
+            axes.set_xlabel("seconds" if recording.rate else "samples")
+        grid[0, 0].set_title(Path(recording.source).name)
+        grid[0, 1].set_title(f"patches of {patch:,} samples" if patch else "the first readings")

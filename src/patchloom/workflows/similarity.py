@@ -9,26 +9,22 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from patchloom.data.images import as_images
 from patchloom.errors import InputError, check_count
+from patchloom.models.job import Model, Request
+from patchloom.models.loading import job_of
 from patchloom.store import MADE_BY
-from patchloom.workflows.loading import as_model
 
 
-def similar(model: Any, query: Any, index: str | os.PathLike[str], top_k: int = 10) -> pd.DataFrame:
+def similar(
+    model: Model | str | os.PathLike[str], query: Any, index: str | os.PathLike[str], top_k: int = 10
+) -> pd.DataFrame:
     """For each photo or case of `query`, the `top_k` rows of `index` with the highest cosine `similarity`.
 
     The search is exact, and reads the index in pieces. A query that cannot be read gets one row, with its `error`.
     """
-    model = as_model(model)
+    (job := job_of(model)).check(Request(embed=True))
     check_count("top_k", top_k)
-    if not hasattr(model, "embed"):
-        raise InputError(f"a {model.kind} has no embedding; search with a classifier, a regressor or an image model")
-    file = _open_index(Path(index), model)
-    if model.kind == "image":
-        asked = pd.DataFrame(model.rows(as_images(query), embed=True), columns=list(model.columns(embed=True)))
-    else:
-        asked = model.table(model.cases(query), per_window=False, embed=True).assign(error=None)
+    file, asked = _open_index(Path(index), job.model.identity()), job.embeddings(query)
     asked["query"] = [number if pd.isna(path) else path for number, path in enumerate(asked["path"])]
     readable = asked[asked["embedding"].notna()]
     tables = [asked.loc[asked["embedding"].isna(), ["query", "error"]]]
@@ -36,18 +32,14 @@ def similar(model: Any, query: Any, index: str | os.PathLike[str], top_k: int = 
         scores, rows = _nearest(_unit(np.stack(readable["embedding"].tolist())), file, top_k)
         kept = [name for name in file.schema_arrow.names if name not in ("embedding", "error")]
         found = file.read(kept).take(rows.ravel()).to_pandas()
-        ranks = {
-            "query": readable["query"].repeat(rows.shape[1]).to_numpy(),
-            "rank": np.indices(rows.shape)[1].ravel() + 1,
-        }
-        found = pd.concat([pd.DataFrame(ranks), found], axis=1).assign(
-            similarity=scores.ravel().astype(float).round(6), error=None
-        )
+        found.insert(0, "query", readable["query"].repeat(rows.shape[1]).to_numpy())
+        found.insert(1, "rank", np.indices(rows.shape)[1].ravel() + 1)
+        found = found.assign(similarity=scores.ravel().astype(float).round(6), error=None)
         tables.insert(0, found.set_axis(readable.index.repeat(rows.shape[1])).astype({"rank": "Int64"}))
     return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
 
 
-def _open_index(path: Path, model: Any) -> parquet.ParquetFile:
+def _open_index(path: Path, identity: str) -> parquet.ParquetFile:
     remedy = "make it with: patchloom embed MODEL DATA --out index.parquet"
     try:
         file = parquet.ParquetFile(path)
@@ -56,7 +48,7 @@ def _open_index(path: Path, model: Any) -> parquet.ParquetFile:
     maker = (file.schema_arrow.metadata or {}).get(MADE_BY.encode())
     if maker is None or "embedding" not in file.schema_arrow.names:
         raise InputError(f"{path} does not say which model made it; {remedy}")
-    if maker.decode(errors="replace") != model.identity():
+    if maker.decode(errors="replace") != identity:
         raise InputError(f"{path} was made by another model, whose vectors do not compare with this one's; {remedy}")
     return file
 

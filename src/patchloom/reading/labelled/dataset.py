@@ -69,8 +69,8 @@ class Dataset:
 
     def rows_per_sample(self, rate: float | None) -> np.ndarray:
         """For each recording, how many of its rows make one sample at `rate`."""
-        own = [recording.rate for recording in self.recordings]
-        return np.array([each / rate if each and rate and not same_rate(each, rate) else 1.0 for each in own])
+        rates = [recording.rate for recording in self.recordings]
+        return np.array([each / rate if each and rate and not same_rate(each, rate) else 1.0 for each in rates])
 
     def with_segments(self, segments: pd.DataFrame) -> "Dataset":
         """Other cases in the same recordings, which are shared. Recordings with no case are left out."""

@@ -40,9 +40,9 @@ def _without_odd_files(data: Dataset, classes: bool) -> Dataset:
     odd = np.array(list(map(bool, lacking)))
     kept = data.segments[~odd[data.segments["recording"]]]
     # Irregular readings differ from case to case, and too many odd files are no accident.
-    if not odd.any() or odd.mean() > 0.25 or any(len(own.tracks) > 1 for own in data.recordings):
+    if not odd.any() or odd.mean() > 0.25 or any(len(recording.tracks) > 1 for recording in data.recordings):
         return data
-    sources = listed((own.source for own, is_odd in zip(data.recordings, odd, strict=True) if is_odd), 5)
+    sources = listed((recording.source for recording, is_odd in zip(data.recordings, odd, strict=True) if is_odd), 5)
     absent = listed(Counter(name for names in lacking for name in names))
     if classes and kept["label"].nunique() < data.segments["label"].nunique():
         raise InputError(f"{sources} has no channel {absent}, which the others have; give it as exclude")

@@ -1,4 +1,4 @@
-"""A linear answer from fixed convolutions, which needs far fewer cases than a transformer."""
+"""Features from random convolutions, after Dempster et al., "MiniRocket" (2021)."""
 
 import math
 from collections.abc import Iterator
@@ -11,29 +11,25 @@ from torch.nn import functional
 from patchloom.nn.norms import LIMIT, hold_last, present
 
 _TAPS, _KERNELS, _LEVELS, _MOST_DILATIONS = 9, 64, 4, 10
-_MOST_PLACES = 700  # at which a kernel is applied: enough to tell a share
+_MOST_PLACES = 700  # at which a kernel is applied; more would hardly change the share above a level
 
 
-class KernelReadout(nn.Module):
-    """(B, C, L) to (B, outputs), from how often each of many random dilated kernels exceeds each of a few levels.
+class RandomKernels(nn.Module):
+    """(B, C, L) to (B, `count`): how often each of many random dilated kernels exceeds each of a few levels.
 
-    The features are after Dempster et al., "MiniRocket" (2021), on the signal and on its differences. Nothing here is
-    trained by gradient: `draw` sets the kernels, and `weight` and `bias` are solved for.
+    The kernels run over the signal and over its differences. They are not trained: `draw` sets them.
     """
 
     kernels: Tensor
     levels: Tensor
-    weight: Tensor
-    bias: Tensor
 
-    def __init__(self, channels: int, length: int, outputs: int) -> None:
+    def __init__(self, channels: int, length: int) -> None:
         super().__init__()
         widest = max(1.0, (length - 1) / (_TAPS - 1))
         self.dilations = [int(widest ** (step / (_MOST_DILATIONS - 1))) for step in range(_MOST_DILATIONS)]
         self.register_buffer("kernels", torch.zeros(2 * _MOST_DILATIONS, _KERNELS, channels, _TAPS))
         self.register_buffer("levels", torch.zeros(2 * _MOST_DILATIONS, _KERNELS, _LEVELS))
-        self.register_buffer("weight", torch.zeros(outputs, self.levels.numel()))
-        self.register_buffer("bias", torch.zeros(outputs))
+        self.count = self.levels.numel()
 
     def _responses(self, x: Tensor) -> Iterator[Tensor]:
         x = hold_last(x, present(x)).clamp(-LIMIT, LIMIT)
@@ -41,7 +37,7 @@ class KernelReadout(nn.Module):
         stride = 1 + x.shape[-1] // _MOST_PLACES
         for index in range(len(self.kernels)):
             dilation = self.dilations[index // 2]
-            # Half of them see zeros past the ends, and so the level; the others only what lies inside.
+            # Half of the kernels are padded with zeros, which lets them see the signal's mean level.
             padded = (index + index // 2) % 2 == 0 or dilation * (_TAPS - 1) > x.shape[-1] // 2
             # cuDNN would round to TF32, which moves responses across their levels.
             with torch.backends.cudnn.flags(enabled=False) if x.is_cuda else nullcontext():
@@ -61,7 +57,7 @@ class KernelReadout(nn.Module):
             # Nudged, since a flat or a quantised signal would otherwise sit right on a level.
             levels.copy_(response[case, torch.arange(count).unsqueeze(1), moment] + 1e-4)
 
-    def features(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_exporting() or x.is_cuda:
             return self._shares(x)
         # A few cases at a time, so that each response stays in the processor's cache while it meets every level.
@@ -74,6 +70,3 @@ class KernelReadout(nn.Module):
             for response, levels in zip(self._responses(x), self.levels, strict=True)
         ]
         return torch.cat(shares, 1).flatten(1) / 2
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(self.features(x), self.weight, self.bias)

@@ -1,8 +1,7 @@
 """Events and irregular readings as a model takes them: summed up in bins of time, and one by one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -17,7 +16,16 @@ _SCORES = np.linspace(-2.5, 2.5, 21)  # the normal scores at a feature's knots
 _MOST_CELLS = 512
 _MOST_SIDE = 16
 
-Source = dict[str, Any]  # `names` and `units` of its features, their `knots` and `scores`, and the `edges` of its cells
+
+@dataclass(frozen=True)
+class Source:
+    """A track of events, or one channel's readings. Each list has an entry for each of its features."""
+
+    names: list[str]
+    units: list[str | None]
+    knots: list[list[float]] = field(default_factory=list)  # values of the feature
+    scores: list[list[float]] = field(default_factory=list)  # the normal scores at those knots
+    edges: list[list[float]] = field(default_factory=list)  # of the cells in which events are counted, if they are
 
 
 def are_sparse(recordings: Sequence[Recording]) -> bool:
@@ -42,106 +50,95 @@ def extent(recording: Recording) -> tuple[float, float]:
 
 
 def _parts(recording: Recording) -> list[tuple[tuple[str, ...], np.ndarray, np.ndarray]]:
-    """The names, times and (features, events) values of each source: a stream of events, or one channel's readings."""
+    """The names, times and (features, events) values of each source: a track of events, or one channel's readings."""
     parts = []
     for track in recording.tracks:
         times = track.seconds(np.arange(len(track)))
         if track.events:
             parts.append((track.names, times, track.values))
         else:
-            present = ~np.isnan(track.values)
-            parts += [
-                ((name,), times[own], row[None, own])
-                for name, row, own in zip(track.names, track.values, present, strict=True)
-            ]
+            for name, row in zip(track.names, track.values, strict=True):
+                parts.append(((name,), times[~np.isnan(row)], row[None, ~np.isnan(row)]))
     return parts
 
 
 @dataclass(frozen=True)
-class Coding:
+class EventEncoding:
     """Values become normal scores by their rank in the training data, so units and wild readings do not matter."""
 
     sources: list[Source]
     least_bins: int  # a shorter recording is followed by empty ones
 
     @classmethod
-    def learn(cls, recordings: Sequence[Recording], least_bins: int) -> "Coding":
-        seen: dict[frozenset[str], tuple[Source, list[np.ndarray]]] = {}
+    def learn(cls, recordings: Sequence[Recording], least_bins: int) -> "EventEncoding":
+        seen: dict[frozenset[str], tuple[Source, bool, list[np.ndarray]]] = {}
         for recording in recordings:
             units = recording.units
             for names, _, values in _parts(recording):
-                source = {
-                    "names": list(names),
-                    "units": [units[name] for name in names],
-                    "events": recording.main.events,
-                }
-                source, samples = seen.setdefault(frozenset(map(name_key, names)), (source, []))
-                samples.append(
-                    _as_trained(source, names, values[:, :: 1 + values.shape[1] * len(recordings) // 10**6], units)
+                source = Source(list(names), [units[name] for name in names])
+                source, _, samples = seen.setdefault(
+                    frozenset(map(name_key, names)), (source, recording.main.events, [])
                 )
+                some = values[:, :: 1 + values.shape[1] * len(recordings) // 10**6]
+                samples.append(_as_trained(source, names, some, units))
         sources = []
-        for source, samples in seen.values():
+        for source, are_events, samples in seen.values():
             features = [row[~np.isnan(row)] for row in np.concatenate(samples, 1)]
             if all(map(len, features)):
                 knots, scores = zip(*map(_ranks, features), strict=True)
-                edges = _cell_edges(features) if source.pop("events") and len(features) <= 4 else []
-                sources.append(source | {"knots": list(knots), "scores": list(scores), "edges": edges})
+                edges = _cell_edges(features) if are_events and len(features) <= 4 else []
+                sources.append(replace(source, knots=list(knots), scores=list(scores), edges=edges))
         if not sources:
             raise InputError("the data holds no values")
         return cls(sources, least_bins)
 
     @property
     def channels(self) -> list[str]:
-        """Of a bin: for each source its count, its features' means, and its count in each cell of their grid."""
+        """For each source a bin has its count, its features' means, and its count in each cell of their grid."""
         return [
             name
             for source in self.sources
             for name in (
-                f"{source['names'][0]}: count",
-                *source["names"],
-                *(f"{source['names'][0]}: cell {cell}" for cell in range(_cells(source))),
+                f"{source.names[0]}: count",
+                *source.names,
+                *(f"{source.names[0]}: cell {cell}" for cell in range(_cells(source))),
             )
         ]
 
     @property
     def most_features(self) -> int:
-        return max(len(source["names"]) for source in self.sources)
+        return max(len(source.names) for source in self.sources)
 
     def signal(self, recording: Recording, rate: float) -> Signal:
         """Bins at `rate` from the first event on. A variable that the recording lacks was simply never measured."""
         first, last = extent(recording)
         count = max(self.least_bins, int(np.ceil((last - first) * rate - 1e-6)))
-        widths = [1 + len(source["names"]) + _cells(source) for source in self.sources]
+        widths = [1 + len(source.names) + _cells(source) for source in self.sources]
         check_memory(f"binning {recording.source}", 16.0 * count * sum(widths), "use a longer patch")
         parts, units = {frozenset(map(name_key, part[0])): part for part in _parts(recording)}, recording.units
         values, events, row = np.zeros((sum(widths), count), np.float32), [], 0
         for index, (source, width) in enumerate(zip(self.sources, widths, strict=True)):
-            own, features, row = values[row : row + width], len(source["names"]), row + width
-            own[1 : 1 + features] = np.nan
-            if (part := parts.pop(frozenset(map(name_key, source["names"])), None)) is None:
+            rows, features, row = values[row : row + width], len(source.names), row + width
+            rows[1 : 1 + features] = np.nan
+            if (part := parts.pop(frozenset(map(name_key, source.names)), None)) is None:
                 continue
-            raw, places = (
-                _as_trained(source, part[0], part[2], units),
-                ((part[1] - first) * rate).clip(max=count - 1e-6),
-            )
-            scores, bins = (
-                np.array(list(map(np.interp, raw, source["knots"], source["scores"]))),
-                places.astype(np.int64),
-            )
-            own[0] = np.sqrt(np.bincount(bins, minlength=count))
-            for mean, score in zip(own[1:], scores, strict=False):
+            raw = _as_trained(source, part[0], part[2], units)
+            places = ((part[1] - first) * rate).clip(max=count - 1e-6)
+            scores, bins = np.array(list(map(np.interp, raw, source.knots, source.scores))), places.astype(np.int64)
+            rows[0] = np.sqrt(np.bincount(bins, minlength=count))
+            for mean, score in zip(rows[1:], scores, strict=False):
                 known = np.bincount(bins, ~np.isnan(score), count)
                 np.divide(np.bincount(bins, np.nan_to_num(score), count), known, out=mean, where=known > 0)
-            if source["edges"]:
-                sides = [len(edges) + 1 for edges in source["edges"]]
-                cells = np.ravel_multi_index(tuple(map(np.searchsorted, source["edges"], raw)), sides)
+            if source.edges:
+                sides = [len(edges) + 1 for edges in source.edges]
+                cells = np.ravel_multi_index(tuple(map(np.searchsorted, source.edges, raw)), sides)
                 counts = np.bincount(cells * count + bins, minlength=_cells(source) * count)
-                own[1 + features :] = np.sqrt(counts).reshape(-1, count)
+                rows[1 + features :] = np.sqrt(counts).reshape(-1, count)
             table = np.zeros((len(places), 2 + self.most_features))
             table[:, 0], table[:, 1], table[:, 2 : 2 + features] = places, index, np.nan_to_num(scores.T)
             events.append(table)
         if not events:
-            trained = [name for source in self.sources for name in source["names"]]
+            trained = [name for source in self.sources for name in source.names]
             raise InputError(
                 f"{recording.source} has {listed(recording.channels)}, but the model takes {listed(trained)}"
             )
@@ -156,10 +153,10 @@ class Coding:
 
 def _as_trained(source: Source, names: tuple[str, ...], values: np.ndarray, units: dict[str, str | None]) -> np.ndarray:
     """In the source's order and units."""
-    if list(names) == source["names"] and [units[name] for name in names] == source["units"]:
+    if list(names) == source.names and [units[name] for name in names] == source.units:
         return values
     rows = []
-    for name, wanted in zip(source["names"], source["units"], strict=True):
+    for name, wanted in zip(source.names, source.units, strict=True):
         row = list(map(name_key, names)).index(name_key(name))
         factor = required_conversion(names[row], units[names[row]], wanted)
         rows.append(values[row] * factor[0] + factor[1])
@@ -178,17 +175,16 @@ def _cell_edges(features: list[np.ndarray]) -> list[list[float]]:
     """An even grid over the features, such as a camera's pixels and polarity. One with few values keeps them all."""
     levels = [np.unique(feature) for feature in features]
     side = next(
-        side for side in range(_MOST_SIDE, 1, -1) if np.prod([min(side, len(own)) for own in levels]) <= _MOST_CELLS
+        side
+        for side in range(_MOST_SIDE, 1, -1)
+        if np.prod([min(side, len(distinct)) for distinct in levels]) <= _MOST_CELLS
     )
-    return [
-        (
-            (own[1:] + own[:-1]) / 2
-            if len(own) <= side
-            else np.linspace(np.quantile(feature, 0.002), np.quantile(feature, 0.998), side + 1)[1:-1]
-        ).tolist()
-        for own, feature in zip(levels, features, strict=True)
-    ]
+    edges = []
+    for distinct, feature in zip(levels, features, strict=True):
+        even = np.linspace(np.quantile(feature, 0.002), np.quantile(feature, 0.998), side + 1)[1:-1]
+        edges.append(((distinct[1:] + distinct[:-1]) / 2 if len(distinct) <= side else even).tolist())
+    return edges
 
 
 def _cells(source: Source) -> int:
-    return int(np.prod([len(edges) + 1 for edges in source["edges"]])) if source["edges"] else 0
+    return int(np.prod([len(edges) + 1 for edges in source.edges])) if source.edges else 0

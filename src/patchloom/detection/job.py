@@ -1,0 +1,92 @@
+"""What the workflows ask of a detector: its rows, its split and its score."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from patchloom.data.paths import are_paths
+from patchloom.detection.detector import AnomalyDetector
+from patchloom.detection.faults import faulty, normal_starts, with_faults
+from patchloom.detection.metrics import score_alarms
+from patchloom.errors import InputError
+from patchloom.feedback import collected_notes
+from patchloom.models.job import ExportPlan, Request
+from patchloom.models.sensor_job import SensorJob, with_path
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.options import as_list
+from patchloom.reading.pieces import is_large
+from patchloom.scoring.evaluation import Evaluation
+from patchloom.scoring.holdout import GIVEN, TEST_SHARE, Fitter, Holdout, announce_channels, check_channels
+
+
+class DetectionJob(SensorJob[AnomalyDetector]):
+    rows_per = ("step", "event")
+
+    def rows(self, files: list[Path], request: Request) -> Iterator[pd.DataFrame]:
+        predictor = self.model.predictor_
+        inputs: list[tuple[Any, Any]] = [(files[0], files[0])]
+        if request.joined or not is_large(files[0]):
+            inputs = [(recording.source, recording) for recording in self.read(files, request).recordings]
+        for source, data in inputs:
+            by_step = request.per == "step"
+            tables = (
+                predictor.tables(data, **request.reading) if by_step else [predictor.alarms(data, **request.reading)]
+            )
+            yield from (with_path(table, source) for table in tables)
+
+    def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Evaluation:
+        predictor, from_files = self.model.predictor_, y is None and are_paths(data)
+        trained = predictor.state.labelling
+        defaults = {key: value for key, value in trained.items() if from_files or key == "normal"}
+        if y is None and isinstance(data, pd.DataFrame) and trained.get("label") in data:
+            defaults["label"] = trained["label"]
+        options = defaults | predictor.reading() | options
+        if from_files:  # files with no such column hold normal running, unless the caller named the column
+            options["labelled"] = options.get("label") != trained.get("label")
+        normal = as_list(options.pop("normal", None)) or None
+        return score_alarms(predictor, with_faults(data, y, groups, options), normal)
+
+    def export_plan(self) -> ExportPlan:
+        raise InputError("a detector keeps state from step to step, which ONNX cannot hold; run it with stream")
+
+
+class DetectionFitter(Fitter[AnomalyDetector, Dataset]):
+    """Trains on the normal running that each recording starts with, and scores on all that follows."""
+
+    trains_on = "normal running"
+
+    def read(self, data: Any, y: Any = None, groups: Any = None, *, test: bool = False) -> Dataset:
+        options = {name: value for name, value in self.options.items() if name != "normal"}
+        if y is None and are_paths(data):  # beside test data, the training files need not have the label column
+            options["labelled"] = test or not self.separate_test
+        dataset = with_faults(data, y, groups, options).with_rate(self.template.rate)
+        if not test:
+            announce_channels(dataset.recordings)
+        return dataset
+
+    def score(self, data: Dataset, holdout: Holdout[Dataset]) -> Evaluation:
+        holdout.refuse("a detector is tested on what follows its normal running", "test_groups", "folds")
+        normal = as_list(self.options.get("normal")) or None
+        lengths, rpm = normal_starts(data, normal), self.template.rpm or data.rpm
+
+        def heads(ends: list[int]) -> Dataset:
+            part = Dataset([recording.head(end) for recording, end in zip(data.recordings, ends, strict=True) if end])
+            part.read_options = data.read_options | ({"normal": normal} if normal else {})
+            return part
+
+        if (test := holdout.test) is not None:
+            check_channels(data.recordings, test.recordings)
+            faulty(test, normal)  # refuses labels with no normal one, before the fit
+            return replace(score_alarms(self.fit(heads(lengths), 1, rpm=rpm).predictor_, test, normal), split=GIVEN)
+        starts = [round(length * (1 - TEST_SHARE)) for length in lengths]
+        with collected_notes() if holdout.refits else nullcontext():  # only notes on the saved model are shown
+            model = self.fit(heads(starts), 1 + holdout.refits, rpm=rpm)
+        result = score_alarms(model.predictor_, data, normal, starts)
+        if holdout.refits:
+            self.fit(heads(lengths), 1, rpm=rpm)
+        after = ", and all from the first fault on" if lengths != list(map(len, data.recordings)) else ""
+        return replace(result, split=f"the last fifth of the normal running{after}")

@@ -1,0 +1,55 @@
+"""How well a weighted sum of the members' outputs predicts the validation data."""
+
+from typing import Protocol
+
+import numpy as np
+
+from patchloom.training.calibration import Calibration, calibrate
+
+
+class Loss(Protocol):
+    metric: str  # the name of `score`
+    higher_is_better: bool
+
+    def __call__(self, weights: np.ndarray) -> float:
+        """The negative log-likelihood of all the validation data, so that more data has more say."""
+
+    def score(self, weights: np.ndarray) -> float:
+        """The figure that the user is shown."""
+
+
+class LogLoss:
+    """For (members, cases, classes) logits. Each blend is judged at its best temperature."""
+
+    metric, higher_is_better = "accuracy", True
+
+    def __init__(self, logits: np.ndarray, classes: np.ndarray, bias: np.ndarray) -> None:
+        self.logits, self.classes, self.bias = logits, classes, bias
+
+    def _calibrated(self, weights: np.ndarray) -> tuple[np.ndarray, Calibration]:
+        logits = np.einsum("m,mnk->nk", weights, self.logits)
+        return logits, calibrate(logits, self.classes, self.bias)
+
+    def __call__(self, weights: np.ndarray) -> float:
+        return self._calibrated(weights)[1].loss
+
+    def score(self, weights: np.ndarray) -> float:
+        logits, calibration = self._calibrated(weights)
+        return float(np.mean((logits / calibration.temperature + self.bias).argmax(1) == self.classes))
+
+
+class SquaredError:
+    """For (members, values) errors, of which about `count` are independent. They are taken to be Gaussian."""
+
+    metric, higher_is_better = "rmse", False
+
+    def __init__(self, errors: np.ndarray, count: float) -> None:
+        # With the mean products of the members' errors, trying a blend needs no further pass over the data.
+        self.products = np.einsum("an,bn->ab", errors, errors, dtype=np.float64) / errors.shape[1]
+        self.count = count
+
+    def __call__(self, weights: np.ndarray) -> float:
+        return self.count * float(np.log(self.score(weights) + 1e-30))
+
+    def score(self, weights: np.ndarray) -> float:
+        return float(np.sqrt(max(0, weights @ self.products @ weights)))

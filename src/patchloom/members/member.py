@@ -1,0 +1,63 @@
+"""A member: one method that a model fits, such as the patch transformer or a ridge regression."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+from torch import nn
+
+from patchloom.errors import InputError, check_choice
+from patchloom.reading.options import as_list
+
+TRANSFORMER = "transformer"
+Task = TypeVar("Task")  # a job's training data and settings
+AnyMember = TypeVar("AnyMember", bound="Member[Any]")
+
+
+class Member(nn.Module, Generic[Task]):
+    """A torch module, so one `forward` serves batches, streams and export, and `state_dict` saves it as arrays.
+
+    The constructor must make every parameter and buffer in its final shape, since loading only fills them in.
+    """
+
+    name: ClassVar[str]
+    prior: ClassVar[float] = 1.0  # its weight relative to the other members, before validation has a say
+    streams: ClassVar[bool] = True
+    exports: ClassVar[bool] = True
+
+    @classmethod
+    def obstacle(cls, task: Task) -> str | None:
+        """Why this member cannot be fitted to the task, or None if it can."""
+        return None
+
+    @classmethod
+    def is_automatic(cls, task: Task) -> bool:
+        """Whether `members="auto"` includes it. The answer must not depend on how the data was split."""
+        return True
+
+    def fit(self, task: Task) -> np.ndarray:
+        """Train, and return the outputs for the validation data from before any training on that data."""
+        raise NotImplementedError
+
+    def refit(self, task: Task) -> None:
+        """Train on the validation data too. This is called only if the blend keeps the member."""
+
+
+def member_names(asked: str | Sequence[str], known: Sequence[str]) -> list[str] | None:
+    """The names in the option `members`, or None for "auto"."""
+    if (names := as_list(asked)) == ["auto"]:
+        return None
+    for name in names or [asked]:
+        check_choice("a name in members", name, known)
+    return names
+
+
+def choose_members(asked: str | Sequence[str], known: Sequence[type[AnyMember]], task: Any) -> list[type[AnyMember]]:
+    """The members to fit, in the order of `known`."""
+    if (names := member_names(asked, [member.name for member in known])) is None:
+        return [member for member in known if not member.obstacle(task) and member.is_automatic(task)]
+    chosen = [member for member in known if member.name in names]
+    for member in chosen:
+        if obstacle := member.obstacle(task):
+            raise InputError(f"the member {member.name} {obstacle}; leave it out of members")
+    return chosen

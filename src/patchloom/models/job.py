@@ -1,0 +1,112 @@
+"""What the workflows ask of a fitted model. Each job has a subclass, so no workflow asks what kind a model is."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+from patchloom.errors import InputError, check_choice
+from patchloom.scoring.tables import ResultTable
+from patchloom.store.resume import ResumeStore
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pandas as pd
+    from torch import Tensor, nn
+
+    from patchloom.scoring.evaluation import Evaluation
+    from patchloom.streaming.live import LiveStream
+
+
+class Model(Protocol):
+    @property
+    def kind(self) -> str: ...
+
+    def save(self, folder: str | os.PathLike[str]) -> None: ...
+
+
+JobModel = TypeVar("JobModel", bound=Model)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `predict_files`."""
+
+    reading: dict[str, Any] = field(default_factory=dict)
+    embed: bool = False
+    per: str = "auto"
+    top_k: int = 1
+    quantiles: Sequence[float] | None = None
+    future: Any = None
+    joined: str | None = None  # the name of the one recording that the files make, if they do
+    several: bool = False  # whether there are several recordings, so that rows need a path
+    out: Path | None = None
+    progress: bool | None = None
+
+
+class ExportPlan(NamedTuple):
+    network: "nn.Module"  # on the CPU; it holds the weights that `function` uses
+    function: Callable[["Tensor"], tuple["Tensor", ...]]
+    input: str
+    outputs: list[str]
+    examples: "np.ndarray"  # three inputs
+    about: dict[str, Any]  # goes into the file's metadata
+
+
+class Job(Generic[JobModel]):
+    rows_per: ClassVar[tuple[str, ...]] = ("window", "case")  # the choices for `per`
+    takes: ClassVar[tuple[str, ...]] = ()  # which of embed, top_k, quantiles and future apply
+    explanation_columns: ClassVar[tuple[str, str]]
+    picture_suffix: ClassVar[str]
+
+    def __init__(self, model: JobModel) -> None:
+        self.model = model
+
+    def check(self, request: Request) -> None:
+        kind = self.model.kind
+        if request.embed and "embed" not in self.takes:
+            raise InputError(
+                f"a {kind} has no embedding; use a classifier, a regressor, a pretrained or an image model"
+            )
+        given = {"quantiles": request.quantiles is not None, "future": request.future is not None}
+        for name in (name for name in given if given[name] and name not in self.takes):
+            raise InputError(f"{name} is for a forecaster, not for this {kind} model")
+        if request.top_k != 1 and "top_k" not in self.takes:
+            raise InputError(f"top_k is for image models, but this is a {kind}")
+        check_choice("per", request.per, ("auto", *self.rows_per))
+
+    def find_files(self, paths: Any) -> list[Path]:
+        """The files that the model takes, among files, folders and globs."""
+        raise NotImplementedError
+
+    def tables(
+        self, files: list[Path], request: Request, store: ResumeStore | None, executor: Executor | None
+    ) -> Iterator[ResultTable]:
+        """The rows of `predict_files`, as they are computed. Parts that `store` holds are not computed again."""
+        raise NotImplementedError
+
+    def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> "Evaluation":
+        raise NotImplementedError
+
+    def embeddings(self, query: Any) -> "pd.DataFrame":
+        """`path`, `embedding` and `error` for each photo or case."""
+        raise NotImplementedError
+
+    def check_explanation(self, label: Any) -> None:
+        """Refuse a bad model or label once, before it would fail for every file."""
+
+    def inputs_in(self, file: Path, reading: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        """The name and content of each photo or recording in a file, which is read as `predict` reads it."""
+        raise NotImplementedError
+
+    def explain(self, given: Any, label: Any, picture: Path) -> tuple[Any, Any]:
+        """Draw the picture, and return the cells of `explanation_columns`."""
+        raise NotImplementedError
+
+    def open_stream(self, hop: str | None, **options: Any) -> "LiveStream":
+        raise InputError(f"this is an {self.model.kind} model; only sensor models run on a stream")
+
+    def export_plan(self) -> ExportPlan:
+        raise NotImplementedError

@@ -1,0 +1,68 @@
+"""`load`, and the one table that leads from a kind of model to its code."""
+
+import os
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from patchloom.errors import InputError, check_choice
+from patchloom.models.job import Job, Model
+from patchloom.store.checkpoints import KIND as IMAGE
+from patchloom.store.checkpoints import open_checkpoint
+from patchloom.store.folder import is_model, open_model
+from patchloom.store.hub import locate
+
+
+class Kind(NamedTuple):
+    """The classes are imported on first use, so that labelling a photo loads neither torch nor pandas."""
+
+    package: str
+    model: str
+    job: str
+    fitter: str
+
+
+# A saved folder chooses among these, and can never name anything else to import.
+KINDS = {
+    "classifier": Kind("windows", "classifier:Classifier", "job:WindowJob", "job:WindowFitter"),
+    "regressor": Kind("windows", "regressor:Regressor", "job:WindowJob", "job:WindowFitter"),
+    "pretrained": Kind("windows", "pretrainer:Pretrainer", "job:PretrainedJob", "job:PretrainingFitter"),
+    "forecaster": Kind("forecasting", "forecaster:Forecaster", "job:ForecastJob", "job:ForecastFitter"),
+    "detector": Kind("detection", "detector:AnomalyDetector", "job:DetectionJob", "job:DetectionFitter"),
+    IMAGE: Kind("vision", "model:ImageModel", "job:ImageJob", "holdout:ImageFitter"),
+}
+
+
+def class_of(kind: str, role: str) -> Any:
+    """`role` is "model", "job" or "fitter"."""
+    return resolve_name(f"patchloom.{KINDS[kind].package}.{getattr(KINDS[kind], role)}")
+
+
+def load(name: str | os.PathLike[str], *, precision: str = "auto", device: str = "auto") -> Any:
+    """Open a saved model, a checkpoint folder, or a hub name such as "google/vit-base-patch16-224".
+
+    For image models `precision="float32"` matches the reference library, and "auto" uses 16-bit arithmetic where
+    the processor has it. Sensor models always run in float32.
+    """
+    check_choice("precision", precision, ("auto", "float32"))
+    folder = locate(name)
+    if is_model(folder) and (saved := open_model(folder)).kind != IMAGE:
+        if str(saved.kind) not in KINDS:
+            raise InputError(f"{name} holds a model of the unknown kind {saved.kind!r}; upgrade patchloom")
+        return class_of(saved.kind, "model").restore(saved, device)
+    return class_of(IMAGE, "model")(open_checkpoint(name), precision, device)
+
+
+def as_model(model: Model | str | os.PathLike[str]) -> Any:
+    """A fitted model from itself or its name. An `ImageClassifier` gives the image model that it made."""
+    if isinstance(model, str | os.PathLike):
+        return load(model)
+    if getattr(model, "kind", None) not in KINDS:
+        raise InputError(f"expected a patchloom model or its folder, not {type(model).__name__}")
+    if hasattr(model, "check_fitted"):
+        model.check_fitted()
+    return getattr(model, "model_", model)
+
+
+def job_of(model: Model | str | os.PathLike[str]) -> Job[Any]:
+    fitted = as_model(model)
+    return class_of(fitted.kind, "job")(fitted)

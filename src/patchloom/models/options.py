@@ -1,0 +1,104 @@
+"""The options that every sensor model takes, and what their automatic values resolve to."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from patchloom.data.lengths import Length, describe_length, to_samples
+from patchloom.devices import resolve_device
+from patchloom.errors import InputError, check_choice, check_positive
+from patchloom.feedback import note
+from patchloom.models.fitted import seed_of
+from patchloom.models.job import Model
+from patchloom.models.layout import Architecture, Layout
+from patchloom.store.configs import TOKENIZERS, AdaptiveConfig, TokenizerChoice, ValuesConfig, tokenizer_config
+from patchloom.training.loop import Run
+
+SIZES = {"tiny": (32, 2, 2), "small": (64, 1, 2), "medium": (128, 3, 4), "large": (256, 6, 8)}  # width, depth, heads
+
+
+# The estimators are dataclasses so that they inherit these options. scikit-learn reads them from `__init__`.
+@dataclass(eq=False, repr=False, kw_only=True)
+class SensorOptions:
+    tokenizers: ClassVar[tuple[str, ...]] = ("auto", *TOKENIZERS)
+
+    patch: Length = "auto"
+    stride: Length = "auto"
+    tokenizer: TokenizerChoice = "auto"
+    mix_channels: bool = False
+    size: str = "auto"
+    steps: int | str = "auto"
+    init: Model | str | os.PathLike[str] | None = None
+    rate: float | None = None
+    rpm: float | None = None
+    random_state: int | None = 0
+    time_limit: float | None = None
+    device: str = "auto"
+    progress: bool | None = None
+
+    def start_run(self) -> Run:
+        """Check the options, and start the clock of one fit."""
+        for name in "time_limit", "rate", "rpm":
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name))
+        check_choice("size", self.size, ("auto", *SIZES))
+        if isinstance(self.tokenizer, str):
+            check_choice("tokenizer", self.tokenizer, self.tokenizers)
+        check_choice("align", getattr(self, "align", "native"), ("native", "resample"))
+        resolve_device(self.device)
+        deadline = None if self.time_limit is None else time.monotonic() + float(self.time_limit)
+        return Run(deadline, self.progress, np.random.default_rng(seed_of(self.random_state)))
+
+    def samples(self, name: str, automatic: int, rate: float | None, rpm: float | None = None) -> int:
+        """The length option of this name, in samples."""
+        length = getattr(self, name)
+        return automatic if length in ("auto", None) else to_samples(name, length, rate, self.rpm or rpm)
+
+    def training_steps(self, automatic: float) -> int:
+        return round(automatic) if self.steps == "auto" else max(1, round(check_positive("steps", self.steps)))
+
+    def architecture(
+        self, span: tuple[str, int], patch: int, size: str, tokenizer: str, rate: float | None, rpm: float | None = None
+    ) -> Architecture:
+        """`span` is the name and length of what is cut into patches. The next three are the automatic choices."""
+        name, length = span
+        patch = self.samples("patch", min(patch, length), rate, rpm)
+        stride = self.samples("stride", patch, rate, rpm)
+        if patch > length:
+            raise InputError(f"the patch of {patch:,} samples is longer than the {name} of {length:,}; shorten it")
+        if stride > patch:
+            raise InputError(f"a stride of {stride:,} samples would skip data between patches of {patch:,}")
+        chosen = tokenizer if self.tokenizer == "auto" else self.tokenizer
+        plain = asdict(chosen) if isinstance(chosen, ValuesConfig | AdaptiveConfig) else chosen
+        sizes = SIZES[size if self.size == "auto" else self.size]
+        return Architecture(
+            patch, stride, *sizes, plain if isinstance(plain, str) else dict(plain), bool(self.mix_channels)
+        )
+
+    def band(self, automatic: int, longest: int, stride: int, rate: float | None, rpm: float | None) -> int:
+        """A causal model's `history` in tokens. Training cannot teach more than the `longest` run of its data."""
+        band = -(-self.samples("history", automatic * stride, rate, rpm) // stride)
+        if band > (most := max(longest // stride, automatic)):
+            note(f"history is cut to {describe_length(most * stride, rate)}: the training data shows no more")
+        return min(band, most)
+
+    def check_inherited(self, layout: Layout, lengths: Mapping[str, int], **pairs: tuple[Any, Any]) -> None:
+        """Refuse options that disagree with the model given as `init`. `pairs` are more (asked, inherited) values."""
+        inherited = layout.architecture
+        pairs = {name: (self.samples(name, had, layout.schema.rate), had) for name, had in lengths.items()} | pairs
+        pairs["mix_channels"] = bool(self.mix_channels), inherited.mix_channels
+        if self.size != "auto":
+            pairs["size"] = self.size, next(name for name, sizes in SIZES.items() if sizes[0] == inherited.width)
+        if self.tokenizer != "auto":
+            pairs["tokenizer"] = _comparable(self.tokenizer), _comparable(inherited.tokenizer)
+        for name, (asked, had) in pairs.items():
+            if asked != had:
+                raise InputError(f"{name} is {asked}, but the model given as init has {had}; they must agree")
+
+
+def _comparable(tokenizer: TokenizerChoice) -> TokenizerChoice:
+    return TOKENIZERS.get(tokenizer, tokenizer) if isinstance(tokenizer, str) else tokenizer_config(tokenizer)

@@ -1,0 +1,138 @@
+"""A fitted sensor model, as it runs and is saved: typed state in JSON, and a network in safetensors."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import msgspec
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from patchloom.data.grid import Signal
+from patchloom.data.paths import are_paths
+from patchloom.data.recording import Recording
+from patchloom.members.blend import Contribution
+from patchloom.models.layout import Layout
+from patchloom.nn.weights import build_with
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.labelled.datasets import as_dataset, read_cases
+from patchloom.reading.options import ReadOptions
+from patchloom.reading.recordings import as_recording
+from patchloom.reading.table import is_table
+from patchloom.runtime.scanning import ScanPlan
+from patchloom.scoring.occlusion import SensorExplanation
+from patchloom.store.folder import to_plain
+from patchloom.store.state import as_array, digest
+from patchloom.streaming.opening import rows_in_pieces
+
+_MOST_REMEMBERED = 20_000  # training recordings
+
+
+class FittedState(msgspec.Struct, frozen=True, kw_only=True):
+    """All that a fit learned, except for the network's weights."""
+
+    layout: Layout
+    members: dict[str, Contribution]
+    seen: dict[str, int]  # the length of each training recording, by its fingerprint
+    labelling: dict[str, Any] = {}
+
+
+State = TypeVar("State", bound=FittedState)
+Network = TypeVar("Network", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Predictor(Generic[State, Network]):
+    """Each job has a subclass, which computes its answers."""
+
+    state_type: ClassVar[Any]  # the class of `state`
+
+    state: State
+    network: Network
+    saved_identity: str | None = None
+
+    @classmethod
+    def build(cls, state: State) -> Network:
+        """The network for this state, with no weights yet. Raises ValueError if the state contradicts itself."""
+        raise NotImplementedError
+
+    def scan_plan(self) -> ScanPlan:
+        """How the model answers along a signal, in batch or live."""
+        raise NotImplementedError
+
+    def explain(self, data: Dataset, label: Any) -> SensorExplanation:
+        """`data` holds one recording."""
+        raise NotImplementedError
+
+    @classmethod
+    def restore(cls, config: dict[str, Any], arrays: dict[str, np.ndarray], source: Path) -> Self:
+        state: Any = msgspec.convert(config["state"], cls.state_type, dec_hook=_as_array)
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        schema = state.layout.schema
+        per_channel = schema.mean, schema.std, schema.longest_missing, schema.longest_flat
+        if set(map(len, per_channel)) != {len(schema.channels)}:
+            raise ValueError("its statistics do not match its channels")
+        return cls(state, build_with(lambda: cls.build(state), tensors, source), str(config["identity"]))
+
+    def plain_state(self) -> Any:
+        return msgspec.to_builtins(self.state, enc_hook=to_plain)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
+
+    def identity(self) -> str:
+        """It is saved with the model, so that stream states and search indexes still match after a migration."""
+        if self.saved_identity is not None:
+            return self.saved_identity
+        return digest(self.arrays() | {"state": as_array(json.dumps(self.plain_state()).encode())}).tobytes().hex()
+
+    @property
+    def device(self) -> torch.device:
+        return next(chain(self.network.parameters(), self.network.buffers())).device
+
+    def reading(self) -> dict[str, Any]:
+        """The options for reading later files as the training files were read."""
+        schema, columns = self.state.layout.schema, self.state.labelling
+        roles = dict.fromkeys(self.state.layout.columns, "channel")
+        roles |= {columns[name]: role for name, role in (("label", "label"), ("group", "key")) if name in columns}
+        return schema.read_options | {"assumed_rate": schema.rate, "trained_roles": roles}
+
+    def read_options(self, **options: Any) -> ReadOptions:
+        return ReadOptions(**self.reading() | options)
+
+    def recording(self, data: Any, **options: Any) -> Recording:
+        return as_recording(data, self.read_options(**options))
+
+    def cases(self, X: Any, **options: Any) -> Dataset:
+        """Recordings or files to answer for, as a dataset."""
+        if are_paths(X) or is_table(X):
+            return read_cases(X, self.state.labelling.get("group"), **self.reading() | options)
+        return as_dataset(X, **self.reading() | options)
+
+    def rows_in_pieces(self, path: Path, plan: ScanPlan | None = None, **options: Any) -> Iterator[pd.DataFrame]:
+        return rows_in_pieces(plan or self.scan_plan(), self.state.layout.schema, path, self.read_options(**options))
+
+    def count_seen(self, signals: Sequence[Signal]) -> int:
+        """How many of these signals begin as a training recording did."""
+        return sum(self.state.layout.fingerprint(signal) in self.state.seen for signal in signals)
+
+
+def remember(layout: Layout, signals: Sequence[Signal], earlier: Predictor[Any, Any] | None) -> dict[str, int]:
+    """The value of `seen` after training on these signals, going on from an `earlier` model."""
+    seen = {} if earlier is None else dict(earlier.state.seen)
+    for signal in signals[:_MOST_REMEMBERED]:
+        key = layout.fingerprint(signal)
+        seen[key] = max(len(signal), seen.get(key, 0))
+    return seen
+
+
+def _as_array(kind: type, values: Any) -> np.ndarray:
+    """The only type in a state that msgspec does not know is an array of numbers."""
+    if (array := np.array(values)).dtype.kind not in "if":
+        raise ValueError("expected numbers")
+    return array

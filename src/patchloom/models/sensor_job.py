@@ -1,0 +1,148 @@
+"""What the jobs on recordings share: files are answered a few at a time, here or on workers."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import joblib
+import numpy as np
+import pandas as pd
+from torch import Tensor, nn
+
+from patchloom.data.paths import is_path
+from patchloom.errors import InputError
+from patchloom.feedback import note
+from patchloom.models.job import ExportPlan, Job, Request
+from patchloom.models.sensor import SensorModel
+from patchloom.reading.files import find_recordings
+from patchloom.reading.formats.physionet import record_files
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.pieces import LARGE_BYTES, is_large, stored_bytes
+from patchloom.reading.recordings import read_joined
+from patchloom.runtime.workers import anywhere, as_given, distribute, part_size
+from patchloom.scoring.tables import check_output
+from patchloom.store.resume import ResumeStore, key_of, stamp
+from patchloom.streaming.live import LiveStream
+from patchloom.streaming.opening import joined_rows
+
+_PART_BYTES, _PART_FILES = LARGE_BYTES // 4, 256
+Estimator = TypeVar("Estimator", bound=SensorModel[Any])
+
+
+class SensorJob(Job[Estimator]):
+    explanation_columns, picture_suffix = ("answer", "channel"), "png"
+
+    def rows(self, files: list[Path], request: Request) -> Iterator[pd.DataFrame]:
+        """The rows of one part."""
+        raise NotImplementedError
+
+    def find_files(self, paths: Any) -> list[Path]:
+        return find_recordings(paths)
+
+    def read(self, files: list[Path], request: Request) -> Dataset:
+        predictor = self.model.predictor_
+        if request.joined:
+            return Dataset([read_joined(files, predictor.read_options(**request.reading), request.joined)])
+        data = predictor.cases(files, **request.reading)
+        check_output(request.out, [recording.source for recording in data.recordings])  # a manifest names more files
+        return data
+
+    def tables(
+        self, files: list[Path], request: Request, store: ResumeStore | None, executor: Executor | None
+    ) -> Iterator[pd.DataFrame]:
+        parts = [files] if request.joined else list(_parts(files, executor is not None))
+        return self.tables_of_parts(parts, request, store if len(parts) > 1 else None, executor)
+
+    def tables_of_parts(
+        self, parts: list[list[Path]], request: Request, store: ResumeStore | None, executor: Executor | None
+    ) -> Iterator[pd.DataFrame]:
+        keys, done = [""] * len(parts), set[str]()
+        if store is not None:
+            future = stamp(Path(request.future)) if is_path(request.future) else request.future
+            job = self.model.identity(), joblib.hash(replace(request, future=future, out=None, progress=None))
+            keys = [key_of(job, *map(_stamps, part)) for part in parts]
+            if done := {key for key in keys if key in store}:
+                note(f"going on after {len(done):,} of {len(parts):,} parts")
+        left = (list(map(anywhere, part)) for part, key in zip(parts, keys, strict=True) if key not in done)
+        shared = self, replace(request, out=anywhere(request.out), future=anywhere(request.future))
+        remote = distribute(_whole, shared, left, executor)
+        for part, key in zip(parts, keys, strict=True):
+            if store is not None and key in done:
+                yield pd.read_parquet(io.BytesIO(store.get(key)))
+            elif executor is None and (store is None or is_large(part[0])):
+                yield from self.rows(part, request)
+            else:
+                table = _whole((self, request), part) if executor is None else next(remote)
+                if executor is not None and "path" in table:
+                    given = {path: as_given(path, part[0]) for path in table["path"].unique()}
+                    table["path"] = table["path"].replace(given)
+                # A manifest's rows come from other files, whose changes the key would not show.
+                names = tuple(map(str, part))
+                if store is not None and table.columns.is_unique and table["path"].str.startswith(names).all():
+                    store.put(key, table.to_parquet())
+                yield table
+
+    def inputs_in(self, file: Path, reading: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        cases = self.model.predictor_.cases(file, **reading)
+        parts = [cases.with_segments(rows) for _, rows in cases.segments.groupby("recording")]
+        return [(part.recordings[0].source, part) for part in parts]
+
+    def explain(self, given: Any, label: Any, picture: Path) -> tuple[Any, Any]:
+        (why := self.model.explain(given, label)).save(picture)
+        return why.answer, why.channels.index[0]
+
+    def open_stream(self, hop: str | None, **options: Any) -> LiveStream:
+        if hop is not None:
+            raise InputError(f"--hop is for a forecaster; a {self.model.kind} keeps the one that it was fitted with")
+        return self.model.stream(**options)
+
+    def exported(
+        self, network: nn.Module, function: Callable[[Tensor], tuple[Tensor, ...]], outputs: list[str], **about: Any
+    ) -> ExportPlan:
+        """The plan for a `function` of (B, channels, span) float64 samples."""
+        schema, length = self.model.schema_, self.model.predictor_.state.layout.span
+        if schema.slow:
+            note("the file takes every channel at the fastest rate: repeat each slower reading until the next")
+        mean, scale = np.array(schema.mean)[:, None], schema.scale[:, None]
+        dtype = (
+            np.float64 if (np.abs(mean) > 1e3 * scale).any() else np.float32
+        )  # float32 loses ripples on a high level
+        examples = (mean + scale * np.random.default_rng(0).standard_normal((3, len(mean), length))).astype(dtype)
+        examples[1, 0, length // 2 : length // 2 + length // 4] = np.nan
+        about = {"channels": schema.channels, "rate": schema.rate, "classes": None} | about
+
+        def in_given_type(x: Tensor) -> tuple[Tensor, ...]:
+            return tuple(output.to(x.dtype) for output in function(x.double()))
+
+        return ExportPlan(network, in_given_type, "samples", outputs, examples, about)
+
+
+def with_path(table: pd.DataFrame, source: object) -> pd.DataFrame:
+    table.insert(0, "path", str(source), allow_duplicates=True)
+    return table
+
+
+def _parts(files: list[Path], for_workers: bool) -> Iterator[list[Path]]:
+    """Runs of files that fit in memory together. A large file is alone."""
+    most, part, total = part_size(len(files), _PART_FILES) if for_workers else _PART_FILES, list[Path](), 0
+    for file in files:
+        size = stored_bytes(file)
+        if part and (total + size > _PART_BYTES or len(part) == most):
+            yield part
+            part, total = [], 0
+        part.append(file)
+        total += size
+    yield part
+
+
+def _stamps(path: Path) -> list[str]:
+    """A folder and a WFDB header stand for the files that go with them."""
+    others = path.rglob("*") if path.is_dir() else record_files(path) if path.suffix == ".hea" else ()
+    return [stamp(file) for file in (path, *sorted(others))]
+
+
+def _whole(shared: tuple[SensorJob[Any], Request], files: list[Path]) -> pd.DataFrame:
+    return joined_rows(shared[0].rows(files, shared[1]))

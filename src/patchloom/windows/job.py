@@ -1,0 +1,247 @@
+"""What the workflows ask of a classifier, a regressor or a pretrained model: its rows, its split and its score."""
+
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from copy import deepcopy
+from dataclasses import replace
+from itertools import chain, takewhile
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from patchloom.data.labels import label_key, spelling_key
+from patchloom.data.lengths import describe_length
+from patchloom.data.paths import are_paths
+from patchloom.errors import InputError, listed
+from patchloom.feedback import logger
+from patchloom.models.job import ExportPlan, Request
+from patchloom.models.sensor_job import SensorJob, with_path
+from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.labelled.datasets import as_dataset, read_dataset, read_faults
+from patchloom.reading.pieces import is_large
+from patchloom.scoring.evaluation import Evaluation
+from patchloom.scoring.holdout import GIVEN, TEST_PARTS, Fitter, Holdout, announce_channels, check_channels
+from patchloom.scoring.splits import Split, folds, hold_out, hold_out_groups
+from patchloom.store.resume import ResumeStore
+from patchloom.windows.estimator import WindowModel
+from patchloom.windows.layout import WindowLength
+from patchloom.windows.pretrainer import Pretrainer
+
+LABELLING = ("label", "group", "classes", "background")
+
+
+class WindowJob(SensorJob[WindowModel]):
+    takes = ("embed",)
+
+    def rows(self, files: list[Path], request: Request) -> Iterator[pd.DataFrame]:
+        predictor, layout = self.model.predictor_, self.model.predictor_.state.layout
+        if not request.joined and layout.regular and is_large(file := files[0]):
+            if request.embed or request.per == "case":
+                raise InputError(f"{file} is too large to hold, so it is answered window by window, with no embedding")
+            yield from (with_path(table, file) for table in predictor.rows_in_pieces(file, **request.reading))
+            return
+        data = self.read(files, request)
+        short = not layout.regular or max(map(len, data.recordings)) <= 2 * layout.window
+        per_case = request.per == "case" or (request.per == "auto" and (data.listed or (layout.whole_cases and short)))
+        table = predictor.table(data, not per_case, request.embed)
+        table.attrs = {"per_case": per_case}
+        yield table
+
+    def tables_of_parts(
+        self, parts: list[list[Path]], request: Request, store: ResumeStore | None, executor: Executor | None
+    ) -> Iterator[pd.DataFrame]:
+        """By default each case gets a row only if that suits every part. Otherwise all get a row for each window."""
+        compute = super().tables_of_parts
+        if request.per == "auto" and len(parts) > 1:
+            # The first part goes alone, since it usually settles the matter. A large file is always alone in its part.
+            tables = chain.from_iterable(compute(some, request, store, executor) for some in (parts[:1], parts[1:]))
+            small = not any(len(part) == 1 and is_large(part[0]) for part in parts)
+            cases = list(takewhile(lambda table: table.attrs.get("per_case"), tables)) if small else []
+            if len(cases) == len(parts):
+                return iter(cases)
+            request = replace(request, per="window")
+        return compute(parts, request, store, executor)
+
+    def embeddings(self, query: Any) -> pd.DataFrame:
+        predictor = self.model.predictor_
+        return predictor.table(predictor.cases(query), per_window=False, embed=True).assign(error=None)
+
+    def labelled(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Dataset:
+        predictor = self.model.predictor_
+        return read_labelled(data, y, groups, predictor.state.labelling | predictor.reading() | options)
+
+    def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Evaluation:
+        return self.score(*self.answers(self.labelled(data, y, groups, options)))
+
+    def answers(self, data: Dataset, own_split: bool = False) -> tuple[pd.DataFrame, list[str]]:
+        """`truth`, `group` and the answer for each window, or each whole case; and notes on what flatters them.
+
+        `own_split` says that recordings shared with the training data were cut apart from it, with a gap.
+        """
+        data.check_labelled()
+        predictor, state = self.model.predictor_, self.model.predictor_.state
+        corpus = state.layout.corpus(data.recordings)
+        windows, truth = self.model.labelled_windows(state.layout, corpus, data.segments)
+        if not len(windows):
+            raise InputError("the labelled parts of the data hold no values")
+        case, first = np.unique(windows.case, return_index=True) if state.layout.whole_cases else (windows.case, ...)
+        answers = predictor.per_case(windows) if state.layout.whole_cases else predictor.answers(windows)
+        known = {"truth": truth[first], "group": data.segments["group"].to_numpy()[case]}
+        table = pd.DataFrame(known | state.target.columns(answers))
+
+        seen, trained = predictor.count_seen(corpus.signals), set(map(spelling_key, state.groups))
+        groups = sorted(
+            label_key(group) for group in table["group"].dropna().unique() if spelling_key(group) in trained
+        )
+        numbered = "group" in state.labelling and all(map(str.isdecimal, groups))
+        if groups and (seen or not numbered):
+            return table, [f"group {listed(groups)} was seen in training, so this score says little about new ones"]
+        if groups:  # a file of other machines often numbers them from 1 again
+            doubt = "if those are the same machines or people, this score says little about new ones"
+            return table, [f"the training data also has a group {listed(groups, 5)}; {doubt}"]
+        flatters = f"{seen:,} of these {len(data.recordings):,} recordings were trained on, so this score flatters"
+        return table, [flatters] if seen and not own_split else []
+
+    def score(self, answers: pd.DataFrame, notes: list[str]) -> Evaluation:
+        state = self.model.predictor_.state
+        result = state.target.score(answers, "cases" if state.layout.whole_cases else "windows")
+        result.notes = list(dict.fromkeys(notes + result.notes))
+        return result
+
+    def export_plan(self) -> ExportPlan:
+        predictor, target, cpu = self.model.predictor_, self.model.predictor_.state.target, torch.device("cpu")
+        layout, blend = predictor.regular_layout("be exported"), deepcopy(predictor.network).cpu()
+        blend.require("exports")
+        scaled, finish = layout.scaling(cpu), target.finishing(cpu)
+
+        def function(x: Tensor) -> tuple[Tensor, ...]:
+            x = scaled(pad(x, (layout.lead, 0), value=torch.nan))
+            parts = {name: member.embed(x) for name, member in blend.members.items()}
+            answers = finish(blend.combine(lambda member: member.from_embedding(parts[member.name])))
+            return answers if target.outputs > 1 else answers[:, 0], torch.cat(list(parts.values()), 1)
+
+        classes = getattr(self.model, "classes_", None)
+        return self.exported(blend, function, [target.output_name, "embeddings"], classes=classes)
+
+
+class PretrainedJob(WindowJob):
+    def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Evaluation:
+        return cast(Pretrainer, self.model).reconstruction(self.labelled(data, y, groups, options))
+
+
+def has_label_columns(data: Any, y: Any) -> bool:
+    return y is None and (are_paths(data) or isinstance(data, pd.DataFrame))
+
+
+def read_labelled(data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Dataset:
+    """The options are those of `read_dataset`."""
+    if "normal" in options:
+        raise InputError("normal is for a detector")
+    if has_label_columns(data, y):
+        data = read_dataset(data, **options)
+    return as_dataset(data, y, groups, **{name: value for name, value in options.items() if name not in LABELLING})
+
+
+class WindowFitter(Fitter[WindowModel, Dataset]):
+    @property
+    def sweep_score(self) -> str:
+        return "accuracy" if self.template.has_classes else "mae"
+
+    def read(self, data: Any, y: Any = None, groups: Any = None, *, test: bool = False) -> Dataset:
+        if unused := [name for name in LABELLING if name in self.options and not has_label_columns(data, y)]:
+            raise InputError(f"{listed(unused)} is for files, or for a table with its labels in a column")
+        (dataset := read_labelled(data, y, groups, self.options)).check_labelled()
+        if not test:
+            logger.info(f"{len(dataset):,} cases in {len(dataset.recordings):,} recordings")
+            dataset = self.template.training_data(dataset)
+            announce_channels(dataset.recordings)
+        return dataset
+
+    def score(self, data: Dataset, holdout: Holdout[Dataset]) -> Evaluation:
+        template, everything = self.template, data.part(data.segments)
+        if holdout.test is not None:
+            if template.layout_type(data).regular:
+                check_channels(data.recordings, holdout.test.recordings)
+            job = WindowJob(self.fit(everything, 1))
+            return replace(job.score(*job.answers(holdout.test)), split=GIVEN)
+
+        window, source = template.window_length(data), template.source()
+        splits = _splits(data, holdout, window, template.has_classes)
+        tables, notes = [], _lone_classes(data) if template.has_classes else []
+        for done, split in enumerate(splits):
+            # Every fit gets the window that the gap between the two sides was sized for.
+            job = WindowJob(self.fit(data.part(split.train), len(splits) - done + holdout.refits, window=window.option))
+            answers, caveats = job.answers(test := data.with_segments(split.test), own_split=True)
+            tables.append(answers)
+            notes += caveats + ([] if source is None else _seen_by_init(source, test))
+        answers = pd.concat(tables, ignore_index=True)
+        if template.has_classes and (untested := set(data.labels) - set(answers["truth"])):
+            notes.append(f"class {listed(sorted(untested))} has no test data, so the score says nothing of it")
+        if splits[0].by != "group":
+            notes.append(
+                "no group was held out, so this score may not carry over to other machines or people; give group"
+            )
+        result = replace(job.score(answers, notes), split=_describe(data, splits, window))
+        if holdout.refits:
+            self.fit(everything, 1, window=window.option)
+        return result
+
+
+class PretrainingFitter(Fitter[Pretrainer, Dataset]):
+    def read(self, data: Any, y: Any = None, groups: Any = None, *, test: bool = False) -> Dataset:
+        if are_paths(data) or isinstance(data, pd.DataFrame):
+            data = read_faults(data, **self.options)
+        announce_channels((dataset := self.template.training_data(data, y, groups)).recordings)
+        return dataset
+
+    def score(self, data: Dataset, holdout: Holdout[Dataset]) -> Evaluation:
+        holdout.refuse("pretraining is scored on one held-out part of its data", "test", "folds")
+        window = self.template.window_length(data)
+        split = _splits(data, holdout, window, stratify=False)[0]
+        model = self.fit(data.with_segments(split.train), 1 + holdout.refits, window=window.samples)
+        result = model.reconstruction(data.with_segments(split.test))
+        if holdout.refits:
+            self.fit(data, 1, window=window.samples)
+        return replace(result, split=_describe(data, [split], window), notes=[])
+
+
+def _splits(data: Dataset, holdout: Holdout[Dataset], window: WindowLength, stratify: bool) -> list[Split]:
+    length, rate, _ = window
+    if holdout.test_groups is not None:
+        return [hold_out_groups(data, holdout.test_groups, length, rate)]
+    if holdout.folds is not None:
+        if len(splits := folds(data, holdout.folds, length, rate, stratify)) < holdout.folds:
+            raise InputError(f"the data divides into only {len(splits)} parts, not {holdout.folds}; use fewer folds")
+        return splits
+    if (split := hold_out(data, TEST_PARTS, length, rate, stratify)) is None:
+        raise InputError(f"the data is too short to hold a part out with a window of {length:,}; shorten the window")
+    return [split]
+
+
+def _seen_by_init(source: WindowModel, test: Dataset) -> list[str]:
+    seen = source.predictor_.count_seen(source.predictor_.state.layout.corpus(test.recordings).signals)
+    how = " without labels" if isinstance(source, Pretrainer) else ""
+    return [f"the model given as init saw {seen:,} of the tested recordings{how}, which may flatter"] if seen else []
+
+
+def _lone_classes(data: Dataset) -> list[str]:
+    groups = data.segments.groupby("label")["group"].nunique()
+    if not (groups == 1).any():
+        return []
+    return [f"class {listed(groups.index[groups == 1])} comes from one group only, and cannot be told from that group"]
+
+
+def _describe(data: Dataset, splits: list[Split], window: WindowLength) -> str:
+    by, test = splits[0].by, splits[0].test
+    gap = f", with a gap of {describe_length(window.samples, window.rate)}" if by == "time" else ""
+    if len(splits) > 1:
+        return f"{len(splits)} folds by {by}{gap}"
+    if by == "time":
+        return f"a stretch held out by time{gap}"
+    names = f" ({listed(sorted(test['group'].unique()))})" if by == "group" else ""
+    return f"{test[by].nunique():,} of {data.segments[by].nunique():,} {by}s held out{names}"
