@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import re
+import runpy
 import shlex
 from dataclasses import replace
 
@@ -100,6 +101,21 @@ def test_the_examples_run(page, cli, tiny_checkpoint, tmp_path, monkeypatch):
             elif arguments:
                 status, _, errors = cli(*arguments)
                 assert status == 0, (line, errors)
+
+
+def test_the_tutorial_shows_what_its_commands_print(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(ROOT / "examples" / "fans.py")
+    text = (ROOT / "docs" / "tutorial.md").read_text()
+    assert (tmp_path / "fans.csv").read_text().startswith(re.search(r"(?s)```text\n(.*?)```", text)[1])
+    for command, shown in (sessions := re.findall(r"(?s)```console\n\$ patchloom (.*?)\n(.*?)```", text)):
+        status, output, errors = cli(*shlex.split(command))
+        # Figures depend on the processor's rounding, and so does the label of the window that spans the change.
+        words = [
+            re.findall(r"[A-Za-z_]{2,}", re.sub(r".*,1.5,2.5,.*|NaN", "", each)) for each in (errors + output, shown)
+        ]
+        assert (status, words[0]) == (0, words[1])
+    assert len(sessions) == 3
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)

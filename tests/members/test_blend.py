@@ -1,12 +1,12 @@
 """The blend's weights against optima found another way, and members in whole models. The data is simulated."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-from helpers import assert_same_rows, running, seasons, streamed, waves
+from helpers import ROOT, assert_same_rows, running, seasons, streamed, waves
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
@@ -18,7 +18,6 @@ from patchloom.features.kernels import RandomKernels
 from patchloom.members.blend import weigh
 from patchloom.members.losses import LogLoss, SquaredError
 from patchloom.windows import predictor
-from patchloom.windows.member import WindowMember
 
 
 @given(st.integers(0, 10**6), st.integers(2, 5))
@@ -49,33 +48,16 @@ def test_logits_of_noise_are_dropped():
     assert weigh(LogLoss(logits, classes, np.zeros(3)), np.array([0.25, 0.75])).tolist() == [1, 0]
 
 
-class Level(WindowMember):
-    """Least squares on each channel's mean."""
-
-    name = "level"
-
-    def __init__(self, layout, outputs):
-        super().__init__(layout, outputs)
-        self.register_buffer("weight", torch.zeros(len(layout.schema.channels) + 1, outputs, dtype=torch.float64))
-
-    def features(self, x):
-        return torch.nn.functional.pad(x.nan_to_num().mean(-1), (0, 1), value=1)
-
-    def forward(self, x):
-        return (self.features(x) @ self.weight).float()
-
-    def fit(self, task):
-        features = task.layout.run(self.features, task.training.windows, task.device)
-        solution = np.linalg.lstsq(features, task.target.for_regression(task.training.targets))[0]
-        self.weight.copy_(torch.from_numpy(solution))
-        return task.validate(self)
+# The example member that the manual shows.
+exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text())[1], example := {})
+ChannelMeans = example["ChannelMeans"]
 
 
 @pytest.fixture
 def registered():
-    predictor.MEMBERS.append(Level)
+    predictor.MEMBERS.append(ChannelMeans)
     yield
-    predictor.MEMBERS.remove(Level)
+    predictor.MEMBERS.remove(ChannelMeans)
 
 
 def levels(seed):
@@ -86,7 +68,7 @@ def levels(seed):
 def test_a_new_member_is_weighed_saved_streamed_and_exported(registered, tmp_path):
     Regressor(steps=10).fit(*levels(0)).save(tmp_path / "model")
     model, (X, y) = patchloom.load(tmp_path / "model"), levels(1)
-    assert model.members_["weight"].to_dict() == {"transformer": 0, "ridge": 0, "level": 1}
+    assert model.members_["weight"].to_dict() == {"transformer": 0, "ridge": 0, "means": 1}
     np.testing.assert_allclose(model.predict(X), y, atol=1e-5)
     assert_same_rows(streamed(model.stream(), np.hstack(X[:5])), model.annotate(np.hstack(X[:5])))
     assert patchloom.export(model, tmp_path / "model.onnx") < 1e-4
@@ -95,7 +77,7 @@ def test_a_new_member_is_weighed_saved_streamed_and_exported(registered, tmp_pat
 def test_a_dropped_member_costs_nothing(registered, tmp_path):
     model, calls = Regressor(steps=10).fit(*levels(0)), []
     model.save(tmp_path)
-    assert {name.partition(".")[0] for name in load_file(next(tmp_path.glob("weights*")))} == {"transformer", "level"}
+    assert {name.partition(".")[0] for name in load_file(next(tmp_path.glob("weights*")))} == {"transformer", "means"}
     model.predictor_.transformer.tokenizer.register_forward_hook(lambda *_: calls.append(1))
     model.predict(levels(1)[0])
     assert not calls
@@ -103,11 +85,11 @@ def test_a_dropped_member_costs_nothing(registered, tmp_path):
 
 
 def test_a_refusal_names_the_member(registered, tmp_path, monkeypatch):
-    model = Regressor(members="level").fit(*levels(0))
-    monkeypatch.setattr(Level, "streams", False), monkeypatch.setattr(Level, "exports", False)
+    model = Regressor(members="means").fit(*levels(0))
+    monkeypatch.setattr(ChannelMeans, "streams", False), monkeypatch.setattr(ChannelMeans, "exports", False)
     for attempt, cause in [
-        (model.stream, "member level never streams"),
-        (lambda: patchloom.export(model, tmp_path / "m.onnx"), "member level never exports"),
+        (model.stream, "member means never streams"),
+        (lambda: patchloom.export(model, tmp_path / "m.onnx"), "member means never exports"),
         (lambda: Classifier(causal=True, members="ridge").fit(*waves()), "member ridge .* causal"),
         (lambda: Classifier(members=["forest"]).fit(*waves()), "'forest'; choose one of 'transformer', 'ridge'"),
         (lambda: Forecaster(members=[]).fit(seasons()), r"members is \[\]"),

@@ -57,10 +57,8 @@ def _replay(detector: "patchloom.AnomalyDetector") -> None:
         worst = rows.loc[rows["score"].idxmax()]
         bar = "#" * min(2 * _BAR, int(_BAR * worst["score"] / detector.threshold_))
         verdict = f"ALARM: look at {worst['channel']}" if worst["alarm"] else "normal"
-        print(
-            f"{end / simulate.RATE:5.2f} s  {bar[:_BAR]:{_BAR}}|{bar[_BAR:]:{_BAR}} {worst['score']:6.1f}  {verdict}",
-            flush=True,
-        )
+        meter = f"{bar[:_BAR]:{_BAR}}|{bar[_BAR:]:{_BAR}}"
+        print(f"{end / simulate.RATE:5.2f} s  {meter} {worst['score']:6.1f}  {verdict}", flush=True)
 
 
 def _write_rig(folder: Path) -> None:
@@ -74,9 +72,8 @@ def _write_rig(folder: Path) -> None:
     for machine in range(1, _MACHINES + 1):
         for condition in simulate.CONDITIONS:
             path = f"pump{machine}_{condition}.parquet"
-            pd.DataFrame(simulate.pump(machine, condition, _SECONDS).T, columns=simulate.CHANNELS).to_parquet(
-                folder / path
-            )
+            signal = simulate.pump(machine, condition, _SECONDS)
+            pd.DataFrame(signal.T, columns=simulate.CHANNELS).to_parquet(folder / path)
             runs.append({"path": path, "condition": condition, "machine": f"pump{machine}"})
     running = simulate.pump(1, "healthy", _NORMAL_SECONDS)
     pd.DataFrame(running.T, columns=simulate.CHANNELS).to_parquet(folder / "pump1_running.parquet")

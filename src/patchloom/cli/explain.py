@@ -11,7 +11,7 @@ from patchloom.cli.terminal import counting_errors
 from patchloom.scoring.tables import noting_errors, write_tables
 
 
-@shared("rate dayfirst progress")
+@shared("", "rate dayfirst progress")
 def explain(
     model: Model,
     data: Data,

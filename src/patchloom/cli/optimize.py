@@ -13,7 +13,7 @@ from patchloom.errors import InputError
 from patchloom.scoring.tables import printable
 
 
-@shared("progress json")
+@shared("", "progress json")
 def optimize(
     model: Model,
     photos: Data,

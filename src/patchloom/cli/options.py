@@ -1,7 +1,7 @@
 """Options that several commands share. They carry the Python names."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -69,18 +69,22 @@ LABELLING = "label group classes background normal"
 _LISTS = ("exclude", "missing", "normal", "test_groups", "targets", "known", "members", "quantiles")
 
 
-def shared(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Add options, named in texts with spaces between, to a command that takes them as `**options`."""
+def shared(first: str, *last: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add options, named with spaces between, to a command that takes them as `**options`.
 
-    def add(command: Callable[..., None]) -> Callable[..., None]:
-        *parameters, _ = inspect.signature(command).parameters.values()
-        for name in " ".join(names).split():
+    In its help, those of `first` come before the command's own optional ones, and those of `last` after them.
+    """
+
+    def parameters(names: str) -> Iterator[Parameter]:
+        for name in names.split():
             kind, default, text, *flags = _SHARED[name]
-            annotation = Annotated[kind | None, Option(*flags, help=text, show_default=default is not None)]  # type: ignore[valid-type]
-            parameters.append(
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-            )
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+            annotation: Any = Annotated[kind | None, Option(*flags, help=text, show_default=default is not None)]
+            yield Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=annotation)
+
+    def add(command: Any) -> Callable[..., None]:
+        *declared, _ = signature(command).parameters.values()
+        merged = [*parameters(first), *declared, *parameters(" ".join(last))]
+        command.__signature__ = Signature(sorted(merged, key=lambda each: each.default is not Parameter.empty))
         return command
 
     return add

@@ -13,7 +13,7 @@ from patchloom.runtime.workers import dask_executor
 from patchloom.scoring.tables import check_output
 
 
-@shared("out dask join", READING, "precision device progress")
+@shared("out", "dask join", READING, "precision device progress")
 def predict(
     command: typer.Context,
     model: Model,

@@ -19,7 +19,7 @@ from patchloom.errors import InputError
 from patchloom.scoring.tables import write_json_lines
 
 
-@shared(READING, "device")
+@shared("", READING, "device")
 def stream(
     model: Model,
     mqtt: Annotated[str | None, Option(help="Listen to mqtt://[user[:pass]@]host[:port]/topic.", metavar="URL")] = None,

@@ -35,9 +35,8 @@ def sweep(
     check_output(options["out"], data)
     check_picture(plot)
     settings = {name: value for name, value in pick(options, _SETTINGS, "rate").items() if value != "auto"}
-    model = getattr(
-        patchloom, _MODELS[task if task != "auto" else "forecast" if "horizon" in settings else "classify"]
-    )()
+    task = task if task != "auto" else "forecast" if "horizon" in settings else "classify"
+    model = getattr(patchloom, _MODELS[task])()
     if unused := sorted(set(settings) - set(model.get_params())):
         raise InputError(f"--{unused[0]} is not for a {model.kind}")
     chosen = {"patch": split_list(patch), "stride": split_list(stride), "tokenizer": split_list(tokenizer)}

@@ -26,7 +26,7 @@ from patchloom.feedback import few_notes
 from patchloom.members.member import TRANSFORMER, member_names
 from patchloom.models.parallel import on_workers
 from patchloom.models.predictor import remember
-from patchloom.models.sensor import SensorModel
+from patchloom.models.sensor import Learned, SensorModel
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.labelled.datasets import read_faults
 from patchloom.reading.options import ReadOptions
@@ -48,13 +48,16 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
     [8.0]
     """
 
-    kind, _predictor_type, _starts_from = "detector", DetectorPredictor, ("detector",)
+    kind, _starts_from = "detector", ("detector",)
+    _predictor_type, _state_type = DetectorPredictor, DetectorState
 
     false_alarms: str | float = "auto"
     _: KW_ONLY
     history: Length = "auto"
     members: str | Sequence[str] = "auto"
     align: str = "native"
+
+    supported_ = Learned[bool]("supported")  # whether there was enough normal data to count the false alarms
 
     @property
     def threshold_(self) -> float:
@@ -64,11 +67,6 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
     def threshold_(self, threshold: float) -> None:
         state = structs.replace(self.predictor_.state, threshold=float(threshold))
         self.predictor_ = DetectorPredictor(state, self.predictor_.network)
-
-    @property
-    def supported_(self) -> bool:
-        """Whether there was enough normal data to count the false alarms."""
-        return self.predictor_.state.supported
 
     def describe(self) -> str:
         """The resolved lengths and the threshold, in words."""
@@ -86,23 +84,18 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
             members, device = member_names(self.members, list(MEMBERS)) or list(MEMBERS), resolve_device(self.device)
             recordings, earlier = _normal_recordings(X, {"rate": self.rate}, {}), self.earlier()
             if earlier is None:
-                (schema := replace(Schema.of(recordings, self.align == "native"), causal=True)).name_odd_ones(
-                    recordings
-                )
+                schema = replace(Schema.of(recordings, self.align == "native"), causal=True)
+                schema.name_odd_ones(recordings)
                 layout = DetectorLayout.choose(self, schema, recordings, self.rpm or getattr(X, "rpm", None))
             else:
-                self.check_inherited(layout := earlier.state.layout, layout.patch_lengths)
-                layout = structs.replace(
-                    layout, schema=replace(layout.schema, read_options=dict(recordings[0].read_options))
-                )
+                layout = self.inherit(earlier.state.layout, recordings)
             tolerance, (layout, corpus) = self._tolerance(layout), layout.measured(recordings)
             cuts, network = (np.diff(corpus.offsets) * (1 - HELD_OUT)).astype(np.int64), new_network(layout).to(device)
             if earlier is not None:
                 network.load_state_dict(earlier.network.state_dict())
             if TRANSFORMER in members:
-                steps = self.training_steps(
-                    automatic_steps(cuts.sum() * corpus.samples.shape[1] // network.shape.stride)
-                )
+                tokens = cuts.sum() * corpus.samples.shape[1] // network.shape.stride
+                steps = self.training_steps(automatic_steps(tokens))
                 network = train_next_patch(network, corpus, cuts, layout.scaling(device), steps, run)
             normal = measure_normal(network.eval(), layout, corpus, cuts, tolerance, members)
             seen = remember(layout, corpus.signals, earlier)
@@ -118,9 +111,8 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
         layout, corpus = state.layout.measured(_normal_recordings(normal, self.predictor_.reading(), state.labelling))
         cuts = np.zeros(len(corpus.signals), np.int64)
         measured = measure_normal(network, layout, corpus, cuts, tolerance, list(state.members))
-        state = structs.replace(
-            state, layout=layout, seen=remember(layout, corpus.signals, self.predictor_), **measured._asdict()
-        )
+        seen = remember(layout, corpus.signals, self.predictor_)
+        state = structs.replace(state, layout=layout, seen=seen, **measured._asdict())
         self.predictor_ = DetectorPredictor(state, network)
         return self
 

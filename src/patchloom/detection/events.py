@@ -48,9 +48,8 @@ def _bounds(numbers: pd.Index, calm: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _deviations(steps: pd.DataFrame, scores: np.ndarray, channels: Sequence[str], threshold: float) -> pd.DataFrame:
     first, last = _bounds(steps.index, CALM_STEPS)
-    level, shape, peaks = (
-        np.maximum.reduceat(part, first) for part in (*steps[["level", "shape"]].to_numpy().T, scores)
-    )
+    level, shape = np.maximum.reduceat(steps[["level", "shape"]].to_numpy(), first).T
+    peaks = np.maximum.reduceat(scores, first)
     # Every channel scores a little all the time, so only what stands well above that is shared out.
     totals = np.add.reduceat((scores - threshold / 2).clip(min=0), first)
     kind, shares = np.where(level >= shape, "level", "shape"), totals / totals.sum(1, keepdims=True)

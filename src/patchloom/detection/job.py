@@ -32,11 +32,10 @@ class DetectionJob(SensorJob[AnomalyDetector]):
         if request.joined or not is_large(files[0]):
             inputs = [(recording.source, recording) for recording in self.read(files, request).recordings]
         for source, data in inputs:
-            by_step = request.per == "step"
-            tables = (
-                predictor.tables(data, **request.reading) if by_step else [predictor.alarms(data, **request.reading)]
-            )
-            yield from (with_path(table, source) for table in tables)
+            if request.per == "step":
+                yield from (with_path(table, source) for table in predictor.tables(data, **request.reading))
+            else:
+                yield with_path(predictor.alarms(data, **request.reading), source)
 
     def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Evaluation:
         predictor, from_files = self.model.predictor_, y is None and are_paths(data)

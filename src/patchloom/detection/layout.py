@@ -51,9 +51,8 @@ class DetectorLayout(Layout, frozen=True, kw_only=True):
     @property
     def longest_gap(self) -> int:
         """It is longer than every layer's band, the running statistics and the longest mean."""
-        return (
-            max(self.history, 64 * self.architecture.stride) + 16 * self.architecture.stride + self.architecture.patch
-        )
+        sizes = self.architecture
+        return (max(sizes.band or 0, 64) + 16) * sizes.stride + sizes.patch
 
     @property
     def batch(self) -> int:

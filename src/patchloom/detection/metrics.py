@@ -12,7 +12,7 @@ from patchloom.detection.faults import truths
 from patchloom.detection.predictor import DetectorPredictor
 from patchloom.errors import InputError
 from patchloom.reading.labelled.dataset import Dataset
-from patchloom.scoring.evaluation import Evaluation
+from patchloom.scoring.evaluation import Evaluation, trained_on_note
 from patchloom.scoring.plots import Picture, panels
 
 if TYPE_CHECKING:
@@ -69,18 +69,13 @@ def score_alarms(
         result.per_group = pd.DataFrame.from_dict(by_group, orient="index").rename_axis("group")
     if faults := ours["events"].sum():
         unit = "seconds" if timed else "samples"
-        result.notes.append(
-            f"delay is the median over the {sum(map(len, ours['delays'])):,} of {faults:,} faults caught, "
-            f"in {unit}; below 0 it is lead time"
-        )
+        caught = f"{sum(map(len, ours['delays'])):,} of {faults:,} faults caught"
+        result.notes.append(f"delay is the median over the {caught}, in {unit}; below 0 it is lead time")
     else:
         result.notes.append("no fault is labelled in this data, so only false alarms are scored")
     if unseen:
         result.notes.append(f"{unseen:,} samples of labelled faults have no data, and count as missed")
-    if trained_on:
-        result.notes.append(
-            f"{trained_on:,} of these {len(data.recordings):,} recordings were trained on, so this score flatters"
-        )
+    result.notes += trained_on_note(trained_on, len(data.recordings))
     return result
 
 

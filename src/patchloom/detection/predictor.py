@@ -37,8 +37,6 @@ class SampleScores(NamedTuple):
 
 
 class DetectorPredictor(Predictor[DetectorState, NextPatchTransformer]):
-    state_type = DetectorState
-
     @classmethod
     def build(cls, state: DetectorState) -> NextPatchTransformer:
         network = new_network(state.layout)

@@ -92,12 +92,9 @@ class Profile:
         return cls(span, np.nan_to_num(centre), edge, tail, looseness, slew, reach, leeway)
 
     def __post_init__(self) -> None:
-        per_trait, per_channel = (
-            (self.centre, self.edge, self.tail, self.looseness),
-            (self.slew, self.reach, self.leeway),
-        )
-        shapes = [{array.shape for array in arrays} for arrays in (per_trait, per_channel)]
-        if shapes != [{self.span.shape}, {self.span.shape[:1]}] or self.span.dtype.kind != "i":
+        per_trait = {array.shape for array in (self.centre, self.edge, self.tail, self.looseness)}
+        per_channel = {array.shape for array in (self.slew, self.reach, self.leeway)}
+        if (per_trait, per_channel) != ({self.span.shape}, {self.span.shape[:1]}) or self.span.dtype.kind != "i":
             raise ValueError("the parts of its profile differ in shape")
         if not 1 <= self.span.min() <= self.span.max() <= _SPANS[-1]:
             raise ValueError("its profile has an impossible span")
@@ -111,9 +108,8 @@ class Profile:
         if self.slew.any():
             offset[..., LEVEL] = self._from_baseline(offset[..., LEVEL], widening[..., LEVEL], memory, threshold)
         deviation, edge = np.fmax((np.abs(offset) - stale) / widening, 0), self.edge[:, None]
-        return np.where(
-            deviation > edge, (deviation - edge) / self.tail[:, None] + _EDGE_SCORE, deviation * (_EDGE_SCORE / edge)
-        )
+        in_tail = (deviation - edge) / self.tail[:, None] + _EDGE_SCORE
+        return np.where(deviation > edge, in_tail, deviation * (_EDGE_SCORE / edge))
 
     def _stale(self, weighted: np.ndarray, offset: np.ndarray) -> np.ndarray:
         """The part of a mean's offset that newer steps no longer show, so that an alarm ends with its cause.
@@ -124,9 +120,8 @@ class Profile:
         value, weight = weighted[..., :SHAPE]
         newest = value / np.where(weight > 0, weight, np.nan) - self.centre[:, None, :SHAPE]
         newer = np.concatenate([newest, offset[..., SHAPE : weighted.shape[-1]]], -1)
-        scatter = np.concatenate(
-            [(self.edge * (1 + self.looseness))[:, :SHAPE], self.edge[:, SHAPE : newer.shape[-1]]], -1
-        )
+        of_one_step = (self.edge * (1 + self.looseness))[:, :SHAPE]
+        scatter = np.concatenate([of_one_step, self.edge[:, SHAPE : newer.shape[-1]]], -1)
         if offset.shape != newer.shape:
             newer, scatter = _with_errors_twice(newer), _with_errors_twice(scatter)
         return np.fmax((offset - newer) * np.sign(offset) - scatter[:, None] / _GAUSSIAN_EDGE, 0)

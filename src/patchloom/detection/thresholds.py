@@ -47,10 +47,8 @@ class Tolerance:
         peaks = np.sort(np.maximum.reduceat(scores, np.arange(0, len(scores), _BLOCK)))[::-1]
         allowed = self.per_step * len(scores)
         if allowed >= _ENOUGH:
-            by_share = self.share is not None
-            return float(
-                np.quantile(scores, 1 - (self.share or 0)) if by_share else peaks[min(int(allowed), len(peaks) // 2)]
-            ), True
+            counted = peaks[min(int(allowed), len(peaks) // 2)]
+            return float(counted if self.share is None else np.quantile(scores, 1 - self.share)), True
 
         # Beyond the data, the tail of the peaks is taken as exponential. With few peaks its slope is pulled towards 1.
         top = peaks[: int(np.clip(len(peaks) // 4, 2, 50))]
@@ -61,9 +59,8 @@ class Tolerance:
             f"the {held} of held-out normal data is too short to support this rate of false alarms, which takes "
             f"{needed}; the threshold is extrapolated"
         )
-        return float(
-            max(extrapolated, np.log(chances / self.per_step), peaks[min(int(allowed), len(peaks) - 1)])
-        ), False
+        counted = peaks[min(int(allowed), len(peaks) - 1)]
+        return float(max(extrapolated, np.log(chances / self.per_step), counted)), False
 
     def _length(self, steps: float) -> str:
         return f"{steps:,.0f} steps" if self.step_seconds is None else describe_duration(steps * self.step_seconds)

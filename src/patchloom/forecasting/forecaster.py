@@ -29,7 +29,7 @@ from patchloom.members.blend import fit_blend, refit_blend
 from patchloom.members.member import choose_members
 from patchloom.models.parallel import on_workers
 from patchloom.models.predictor import remember
-from patchloom.models.sensor import SensorModel
+from patchloom.models.sensor import Learned, SensorModel
 from patchloom.reading.labelled.dataset import segments_of
 from patchloom.reading.options import ReadOptions
 from patchloom.reading.recordings import as_recordings
@@ -54,7 +54,8 @@ class Forecaster(SensorModel[ForecastPredictor]):
     Timestamp('2024-01-26 00:00:00')
     """
 
-    kind, _predictor_type, _starts_from = "forecaster", ForecastPredictor, ("forecaster",)
+    kind, _starts_from = "forecaster", ("forecaster",)
+    _predictor_type, _state_type = ForecastPredictor, ForecastState
 
     horizon: Length = "auto"
     _: KW_ONLY
@@ -67,22 +68,10 @@ class Forecaster(SensorModel[ForecastPredictor]):
     validation: float | Length = 0.15
     refit: bool = True
 
-    @property
-    def horizon_(self) -> int:
-        return self.predictor_.state.layout.horizon
-
-    @property
-    def context_(self) -> int:
-        return self.predictor_.state.layout.context
-
-    @property
-    def targets_(self) -> list[str]:
-        return self.predictor_.state.layout.targets
-
-    @property
-    def season_(self) -> int:
-        """The period that the seasonal naive baseline repeats."""
-        return self.predictor_.state.season
+    horizon_ = Learned[int]("layout.horizon")
+    context_ = Learned[int]("layout.context")
+    targets_ = Learned[list[str]]("layout.targets")
+    season_ = Learned[int]("season")  # the period that the seasonal naive baseline repeats
 
     def training_data(self, X: Any, **options: Any) -> list[Recording]:
         """The series to train on, less any last rows that hold only what is known ahead."""
@@ -115,15 +104,14 @@ class Forecaster(SensorModel[ForecastPredictor]):
         """The layout, the data, and the length of each signal's training part."""
         horizon, rate = self.horizon_length(recordings)
         if earlier is None:
-            (schema := replace(Schema.of(recordings), holds=True)).name_odd_ones(recordings)
+            schema = replace(Schema.of(recordings), holds=True)
+            schema.name_odd_ones(recordings)
             longest_context = self.samples("context", max(512, min(2 * horizon // 3, 4096)), rate)
         else:
-            layout = earlier.state.layout
-            self.check_inherited(layout, {"horizon": horizon, "context": layout.context} | layout.patch_lengths)
-            schema, longest_context = (
-                replace(layout.schema, read_options=dict(recordings[0].read_options)),
-                layout.context,
+            layout = self.inherit(
+                earlier.state.layout, recordings, horizon=horizon, context=earlier.state.layout.context
             )
+            schema, longest_context = layout.schema, layout.context
         roles = ChannelRoles.of(schema.channels, self.targets, self.known)
         with few_notes():
             corpus = Corpus([schema.conform(recording, longest_context + horizon) for recording in recordings])
@@ -135,7 +123,7 @@ class Forecaster(SensorModel[ForecastPredictor]):
         else:
             layout.check_scale(corpus.samples)
             check_room(corpus, cuts, layout.context, horizon)
-        return structs.replace(layout, schema=schema, roles=roles, series=self.series), corpus, cuts
+        return structs.replace(layout, roles=roles, series=self.series), corpus, cuts
 
     def _validation_lengths(self, lengths: np.ndarray, horizon: int, rate: float | None) -> np.ndarray:
         if 0 < (share := pd.to_numeric(self.validation, errors="coerce")) < 1:
@@ -168,19 +156,16 @@ class Forecaster(SensorModel[ForecastPredictor]):
         device, inherited = resolve_device(self.device), earlier.network.blend.members if earlier else {}
         task = ForecastTask(self, layout, training, validation, everything, inherited, run, device)
         members = [kind(layout).to(device) for kind in choose_members(self.members, MEMBERS, task)]
-        network = network_for(fit_blend(members, task, earlier.state.members if earlier else None)[0], layout).to(
-            device
-        )
+        blend, _ = fit_blend(members, task, earlier.state.members if earlier else None)
+        network = network_for(blend, layout).to(device)
         network.fit(training, validation)
         # Before the refit, after which there would be no errors on unseen data.
         intervals = _intervals(network, task, season)
         if everything is not None and run.stopped != "interrupted":
-            refit_blend(network.blend, task)
+            refit_blend(blend, task)
             network.refit(everything)
         seen = remember(layout, corpus.signals, earlier)
-        state = ForecastState(
-            layout=layout, members=network.blend.contributions, seen=seen, season=season, intervals=intervals
-        )
+        state = ForecastState(blend.contributions, seen, {}, layout=layout, season=season, intervals=intervals)
         return ForecastPredictor(state, network.eval())
 
     def predict(self, X: Any, future: Any = None, executor: Executor | None = None) -> Any:

@@ -50,9 +50,8 @@ class Intervals:
         """
         edges = np.unique(np.geomspace(1, training.shape[-1] + 1, _MOST_KNOTS + 1).round().astype(int)) - 1
         knots = (edges[:-1] + edges[1:] - 1) / 2
-        (seen_size, seen_shape), (size, shape) = (
-            _size_and_shape(part, edges, knots) for part in (training, validation)
-        )
+        seen_size, seen_shape = _size_and_shape(training, edges, knots)
+        size, shape = _size_and_shape(validation, edges, knots)
         seen_size = np.maximum(_IN_SAMPLE * seen_size, size / 2)  # a network may have memorised its training data
         # A few horizons understate the errors to come.
         size = (trust * size + (1 - trust) * seen_size) * np.sqrt(1 + 2 / max(horizons, 1))

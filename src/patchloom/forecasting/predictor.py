@@ -28,8 +28,6 @@ class ForecastState(FittedState, frozen=True, kw_only=True):
 
 
 class ForecastPredictor(Predictor[ForecastState, ForecastNetwork]):
-    state_type = ForecastState
-
     @classmethod
     def build(cls, state: ForecastState) -> ForecastNetwork:
         layout = state.layout
@@ -40,9 +38,8 @@ class ForecastPredictor(Predictor[ForecastState, ForecastNetwork]):
     def answer(self, cases: Cases, levels: np.ndarray | None = None) -> np.ndarray:
         """(B, targets, horizon), with a last axis for the `levels` of quantiles."""
         layout, intervals = self.state.layout, self.state.intervals
-        answers = (
-            layout.apply(self.network, Windows.of_cases(cases.contexts), self.device) + cases.effect
-        ) * cases.gain
+        outputs = layout.apply(self.network, Windows.of_cases(cases.contexts), self.device)
+        answers = (outputs + cases.effect) * cases.gain
         if levels is None:
             return answers
         scale = layout.target_scale

@@ -87,7 +87,7 @@ def fit_blend(
     """
     # The transformer comes first in the list and is fitted last, since it takes whatever time is left.
     outputs = np.stack([member.fit(task) for member in reversed(members)][::-1])
-    weights = np.array([member.prior for member in members])
+    weights = np.array([member.prior(task) for member in members])
     if earlier is not None and set(earlier) == {member.name for member in members}:
         weights = np.array([earlier[member.name].weight for member in members])
     weights /= weights.sum()

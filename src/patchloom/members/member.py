@@ -21,7 +21,6 @@ class Member(nn.Module, Generic[Task]):
     """
 
     name: ClassVar[str]
-    prior: ClassVar[float] = 1.0  # its weight relative to the other members, before validation has a say
     streams: ClassVar[bool] = True
     exports: ClassVar[bool] = True
 
@@ -34,6 +33,10 @@ class Member(nn.Module, Generic[Task]):
     def is_automatic(cls, task: Task) -> bool:
         """Whether `members="auto"` includes it. The answer must not depend on how the data was split."""
         return True
+
+    def prior(self, task: Task) -> float:
+        """Its weight relative to the other members, before the validation data is looked at."""
+        return 1.0
 
     def fit(self, task: Task) -> np.ndarray:
         """Train, and return the outputs for the validation data from before any training on that data."""

@@ -2,23 +2,26 @@
 
 import os
 import time
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+from msgspec import structs, to_builtins
 
 from patchloom.data.lengths import Length, describe_length, to_samples
+from patchloom.data.recording import Recording
 from patchloom.devices import resolve_device
 from patchloom.errors import InputError, check_choice, check_positive
 from patchloom.feedback import note
 from patchloom.models.fitted import seed_of
 from patchloom.models.job import Model
 from patchloom.models.layout import Architecture, Layout
-from patchloom.store.configs import TOKENIZERS, AdaptiveConfig, TokenizerChoice, ValuesConfig, tokenizer_config
+from patchloom.store.configs import TOKENIZERS, TokenizerChoice, tokenizer_config
 from patchloom.training.loop import Run
 
 SIZES = {"tiny": (32, 2, 2), "small": (64, 1, 2), "medium": (128, 3, 4), "large": (256, 6, 8)}  # width, depth, heads
+AnyLayout = TypeVar("AnyLayout", bound=Layout)
 
 
 # The estimators are dataclasses so that they inherit these options. scikit-learn reads them from `__init__`.
@@ -72,12 +75,9 @@ class SensorOptions:
             raise InputError(f"the patch of {patch:,} samples is longer than the {name} of {length:,}; shorten it")
         if stride > patch:
             raise InputError(f"a stride of {stride:,} samples would skip data between patches of {patch:,}")
-        chosen = tokenizer if self.tokenizer == "auto" else self.tokenizer
-        plain = asdict(chosen) if isinstance(chosen, ValuesConfig | AdaptiveConfig) else chosen
+        chosen = to_builtins(tokenizer if self.tokenizer == "auto" else self.tokenizer)
         sizes = SIZES[size if self.size == "auto" else self.size]
-        return Architecture(
-            patch, stride, *sizes, plain if isinstance(plain, str) else dict(plain), bool(self.mix_channels)
-        )
+        return Architecture(patch, stride, *sizes, chosen, bool(self.mix_channels))
 
     def band(self, automatic: int, longest: int, stride: int, rate: float | None, rpm: float | None) -> int:
         """A causal model's `history` in tokens. Training cannot teach more than the `longest` run of its data."""
@@ -86,10 +86,11 @@ class SensorOptions:
             note(f"history is cut to {describe_length(most * stride, rate)}: the training data shows no more")
         return min(band, most)
 
-    def check_inherited(self, layout: Layout, lengths: Mapping[str, int], **pairs: tuple[Any, Any]) -> None:
-        """Refuse options that disagree with the model given as `init`. `pairs` are more (asked, inherited) values."""
-        inherited = layout.architecture
-        pairs = {name: (self.samples(name, had, layout.schema.rate), had) for name, had in lengths.items()} | pairs
+    def inherit(self, layout: AnyLayout, recordings: Sequence[Recording], **lengths: int) -> AnyLayout:
+        """The layout of the model given as `init`, for these recordings. Options that disagree with it are refused."""
+        inherited, rate, causal = layout.architecture, layout.schema.rate, layout.schema.causal
+        pairs: dict[str, tuple[Any, Any]] = {"causal": (bool(getattr(self, "causal", causal)), causal)}
+        pairs |= {name: (self.samples(name, had, rate), had) for name, had in (lengths | layout.patch_lengths).items()}
         pairs["mix_channels"] = bool(self.mix_channels), inherited.mix_channels
         if self.size != "auto":
             pairs["size"] = self.size, next(name for name, sizes in SIZES.items() if sizes[0] == inherited.width)
@@ -98,6 +99,7 @@ class SensorOptions:
         for name, (asked, had) in pairs.items():
             if asked != had:
                 raise InputError(f"{name} is {asked}, but the model given as init has {had}; they must agree")
+        return structs.replace(layout, schema=replace(layout.schema, read_options=dict(recordings[0].read_options)))
 
 
 def _comparable(tokenizer: TokenizerChoice) -> TokenizerChoice:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -33,13 +33,13 @@ from patchloom.streaming.opening import rows_in_pieces
 _MOST_REMEMBERED = 20_000  # training recordings
 
 
-class FittedState(msgspec.Struct, frozen=True, kw_only=True):
+class FittedState(msgspec.Struct, frozen=True):
     """All that a fit learned, except for the network's weights."""
 
-    layout: Layout
     members: dict[str, Contribution]
     seen: dict[str, int]  # the length of each training recording, by its fingerprint
-    labelling: dict[str, Any] = {}
+    labelling: dict[str, Any]  # the options by which labels and groups were found in the training files
+    layout: Layout
 
 
 State = TypeVar("State", bound=FittedState)
@@ -49,8 +49,6 @@ Network = TypeVar("Network", bound=nn.Module)
 @dataclass(frozen=True)
 class Predictor(Generic[State, Network]):
     """Each job has a subclass, which computes its answers."""
-
-    state_type: ClassVar[Any]  # the class of `state`
 
     state: State
     network: Network
@@ -70,11 +68,13 @@ class Predictor(Generic[State, Network]):
         raise NotImplementedError
 
     @classmethod
-    def restore(cls, config: dict[str, Any], arrays: dict[str, np.ndarray], source: Path) -> Self:
-        state: Any = msgspec.convert(config["state"], cls.state_type, dec_hook=_as_array)
+    def restore(
+        cls, state_type: type[State], config: dict[str, Any], arrays: dict[str, np.ndarray], source: Path
+    ) -> Self:
+        state = msgspec.convert(config["state"], state_type, dec_hook=_as_array)
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         schema = state.layout.schema
-        per_channel = schema.mean, schema.std, schema.longest_missing, schema.longest_flat
+        per_channel: tuple[list[Any], ...] = schema.mean, schema.std, schema.longest_missing, schema.longest_flat
         if set(map(len, per_channel)) != {len(schema.channels)}:
             raise ValueError("its statistics do not match its channels")
         return cls(state, build_with(lambda: cls.build(state), tensors, source), str(config["identity"]))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from dataclasses import asdict, replace
+from operator import attrgetter
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from patchloom.feedback import note
 from patchloom.models.fitted import Fitted
 from patchloom.models.loading import as_model
 from patchloom.models.options import SensorOptions
-from patchloom.models.predictor import Predictor
+from patchloom.models.predictor import FittedState, Predictor
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.runtime.scanning import ScanPlan
 from patchloom.scoring.occlusion import SensorExplanation
@@ -32,6 +33,17 @@ from patchloom.streaming.opening import open_stream
 from patchloom.training.loop import Run
 
 JobPredictor = TypeVar("JobPredictor", bound=Predictor[Any, Any])
+Value = TypeVar("Value")
+
+
+class Learned(Generic[Value]):
+    """An attribute such as `patch_`, which is read from this path in the fitted state."""
+
+    def __init__(self, path: str) -> None:
+        self._read = attrgetter(f"predictor_.state.{path}")
+
+    def __get__(self, model: object, owner: object = None) -> Value:
+        return self._read(model)
 
 
 class SensorModel(SensorOptions, Fitted, BaseEstimator, Generic[JobPredictor]):
@@ -40,10 +52,17 @@ class SensorModel(SensorOptions, Fitted, BaseEstimator, Generic[JobPredictor]):
     kind: ClassVar[str]
     _learned_attribute = "predictor_"
     _predictor_type: ClassVar[type[Predictor[Any, Any]]]
+    _state_type: ClassVar[type[FittedState]]
     _starts_from: ClassVar[tuple[str, ...]]  # the kinds of model that `init` may be
 
     predictor_: JobPredictor
     stopped_: str | None  # "time_limit" or "interrupted", if training was cut short
+    schema_ = Learned[Schema]("layout.schema")
+    channels_ = Learned[list[str]]("layout.schema.channels")
+    rate_ = Learned[float | None]("layout.schema.rate")
+    patch_ = Learned[int]("layout.architecture.patch")
+    stride_ = Learned[int]("layout.architecture.stride")
+    tokens_ = Learned[int]("layout.tokens")  # in a window, a context or a history
 
     @property
     def _fitted(self) -> JobPredictor:
@@ -51,34 +70,9 @@ class SensorModel(SensorOptions, Fitted, BaseEstimator, Generic[JobPredictor]):
         return self.predictor_
 
     @property
-    def schema_(self) -> Schema:
-        return self.predictor_.state.layout.schema
-
-    @property
-    def channels_(self) -> list[str]:
-        return self.schema_.channels
-
-    @property
-    def rate_(self) -> float | None:
-        return self.schema_.rate
-
-    @property
-    def patch_(self) -> int:
-        return self.predictor_.state.layout.architecture.patch
-
-    @property
-    def stride_(self) -> int:
-        return self.predictor_.state.layout.architecture.stride
-
-    @property
     def history_(self) -> int | None:
         """How far back a token of a causal model attends."""
         return self.predictor_.state.layout.history or None
-
-    @property
-    def tokens_(self) -> int:
-        """The tokens in a window, a context or a history."""
-        return self.predictor_.state.layout.tokens
 
     @property
     def members_(self) -> pd.DataFrame:
@@ -132,7 +126,7 @@ class SensorModel(SensorOptions, Fitted, BaseEstimator, Generic[JobPredictor]):
         with reading(saved.folder):
             config, arrays = upgraded_sensor_model(saved.config, read_arrays(saved.weights))
             model: Any = cls(**config["params"] | {"device": device})
-            model.predictor_ = cls._predictor_type.restore(config, arrays, saved.folder)
+            model.predictor_ = cls._predictor_type.restore(cls._state_type, config, arrays, saved.folder)
             model.stopped_ = config["stopped"]
         model.predictor_.network.to(resolve_device(device))
         if model.stopped_ == "interrupted":

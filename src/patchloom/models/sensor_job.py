@@ -107,9 +107,8 @@ class SensorJob(Job[Estimator]):
         if schema.slow:
             note("the file takes every channel at the fastest rate: repeat each slower reading until the next")
         mean, scale = np.array(schema.mean)[:, None], schema.scale[:, None]
-        dtype = (
-            np.float64 if (np.abs(mean) > 1e3 * scale).any() else np.float32
-        )  # float32 loses ripples on a high level
+        # float32 would lose small ripples on a high level.
+        dtype = np.float64 if (np.abs(mean) > 1e3 * scale).any() else np.float32
         examples = (mean + scale * np.random.default_rng(0).standard_normal((3, len(mean), length))).astype(dtype)
         examples[1, 0, length // 2 : length // 2 + length // 4] = np.nan
         about = {"channels": schema.channels, "rate": schema.rate, "classes": None} | about

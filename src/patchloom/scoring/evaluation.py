@@ -47,19 +47,12 @@ class Evaluation:
         def plain(scores: dict[str, float]) -> dict[str, float | None]:
             return {name: float(score) if np.isfinite(score) else None for name, score in scores.items()}
 
-        tables = {
-            name: table.reset_index().to_json(orient="records", double_precision=15)
-            for name, table in self.tables().items()
-        }
-        return {
-            "scores": plain(self.scores),
-            "baseline": {"name": self.baseline_name, **plain(self.baseline)},
-            "count": self.count,
-            "unit": self.unit,
-            "split": self.split,
-            "notes": self.notes,
-            "unread": self.unread,
-        } | {name: json.loads(text) for name, text in tables.items()}
+        result: dict[str, Any] = {"scores": plain(self.scores)}
+        result["baseline"] = {"name": self.baseline_name, **plain(self.baseline)}
+        result |= {name: getattr(self, name) for name in ("count", "unit", "split", "notes", "unread")}
+        for name, table in self.tables().items():
+            result[name] = json.loads(table.reset_index().to_json(orient="records", double_precision=15))
+        return result
 
     def summary(self) -> pd.DataFrame:
         return pd.DataFrame([self.scores, self.baseline], ["model", self.baseline_name]).dropna(axis=1, how="all")
@@ -73,16 +66,16 @@ class Evaluation:
         write_report(Path(path), title, scored, self.notes + self.unread[:20], tables, self.picture, self.details)
 
     def __str__(self) -> str:
-        blocks = [
-            (table.reset_index() if table.index.name else table).to_string(
-                index=not table.index.name, float_format="{:.4g}".format, max_rows=40, na_rep="-"
-            )
-            for table in (*self.tables().values(), self.summary())
-        ]
+        style = {"float_format": "{:.4g}".format, "max_rows": 40, "na_rep": "-"}
+        blocks = [table.reset_index().to_string(index=False, **style) for table in self.tables().values()]
         split = f": {self.split}" if self.split else ""
-        blocks[-1] = f"Scored on {self.count:,} {self.unit}{split}\n{blocks[-1]}"
+        blocks.append(f"Scored on {self.count:,} {self.unit}{split}\n{self.summary().to_string(**style)}")
         if self.members is not None:
             blocks[0] = f"{_MEMBERS}\n{blocks[0]}"
         return "\n\n".join(blocks) + "".join(f"\nNote: {note}" for note in self.notes)
 
     __repr__ = __str__
+
+
+def trained_on_note(seen: int, count: int, unit: str = "recordings") -> list[str]:
+    return [f"{seen:,} of these {count:,} {unit} were trained on, so this score flatters"] if seen else []

@@ -58,11 +58,8 @@ def _label_scores(truth: pd.Series, predicted: pd.Series) -> dict[str, float]:
 def _value_scores(truth: pd.Series, predicted: pd.Series) -> dict[str, float]:
     error, variance = predicted - truth, truth.var(ddof=0)
     squared = float((error**2).mean())
-    return {
-        "mae": float(error.abs().mean()),
-        "rmse": squared**0.5,
-        "r2": float(1 - squared / variance) if variance else np.nan,
-    }
+    r2 = float(1 - squared / variance) if variance else np.nan
+    return {"mae": float(error.abs().mean()), "rmse": squared**0.5, "r2": r2}
 
 
 def _confusion(figure: "Figure", answers: pd.DataFrame) -> None:

@@ -77,10 +77,8 @@ def _copies(recording: Recording, longer: Recording) -> bool:
     """Whether it is the other one, or its start. A sensor that reads one value throughout is like any other such."""
     if len(recording.tracks) != len(longer.tracks) or not (np.diff(recording.main.values[:, :10_000]) != 0).any():
         return False
-    return all(
-        np.array_equal(track.values, other.values[:, : len(track)], equal_nan=True)
-        for track, other in zip(recording.tracks, longer.tracks, strict=True)
-    )
+    pairs = zip(recording.tracks, longer.tracks, strict=True)
+    return all(np.array_equal(track.values, other.values[:, : len(track)], equal_nan=True) for track, other in pairs)
 
 
 def joined_units(units: pd.Series, contents: pd.Series) -> pd.Series:

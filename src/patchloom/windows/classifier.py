@@ -28,7 +28,7 @@ from patchloom.training.augment import SENSOR_VARIATION, Augmentation
 from patchloom.training.calibration import calibrate
 from patchloom.windows.estimator import TrainingWindows
 from patchloom.windows.layout import WindowLayout
-from patchloom.windows.predictor import WindowPredictor, WindowState
+from patchloom.windows.predictor import WindowState
 from patchloom.windows.supervised import SupervisedModel
 from patchloom.windows.targets import Examples, Focus, Target
 
@@ -135,10 +135,6 @@ class ClassifierState(WindowState, frozen=True, kw_only=True):
     target: Classes
 
 
-class ClassifierPredictor(WindowPredictor):
-    state_type = ClassifierState
-
-
 class Classifier(ClassifierMixin, SupervisedModel):
     """Labels windows of sensor data with a patch transformer, blended with a ridge regression when cases are few.
 
@@ -149,7 +145,7 @@ class Classifier(ClassifierMixin, SupervisedModel):
     ['slow', 'fast']
     """
 
-    kind, has_classes, _predictor_type = "classifier", True, ClassifierPredictor
+    kind, has_classes, _state_type = "classifier", True, ClassifierState
 
     @property
     def classes_(self) -> np.ndarray:

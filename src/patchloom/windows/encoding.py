@@ -75,10 +75,8 @@ class EventEncoding:
         for recording in recordings:
             units = recording.units
             for names, _, values in _parts(recording):
-                source = Source(list(names), [units[name] for name in names])
-                source, _, samples = seen.setdefault(
-                    frozenset(map(name_key, names)), (source, recording.main.events, [])
-                )
+                new = Source(list(names), [units[name] for name in names]), recording.main.events, list[np.ndarray]()
+                source, _, samples = seen.setdefault(frozenset(map(name_key, names)), new)
                 some = values[:, :: 1 + values.shape[1] * len(recordings) // 10**6]
                 samples.append(_as_trained(source, names, some, units))
         sources = []
@@ -95,15 +93,11 @@ class EventEncoding:
     @property
     def channels(self) -> list[str]:
         """For each source a bin has its count, its features' means, and its count in each cell of their grid."""
-        return [
-            name
-            for source in self.sources
-            for name in (
-                f"{source.names[0]}: count",
-                *source.names,
-                *(f"{source.names[0]}: cell {cell}" for cell in range(_cells(source))),
-            )
-        ]
+        channels = []
+        for source in self.sources:
+            cells = [f"{source.names[0]}: cell {cell}" for cell in range(_cells(source))]
+            channels += [f"{source.names[0]}: count", *source.names, *cells]
+        return channels
 
     @property
     def most_features(self) -> int:
@@ -146,9 +140,8 @@ class EventEncoding:
             unknown = listed(name for part in parts.values() for name in part[0])
             note(f"{unknown} was not in the training data, and is left out")
         table = np.concatenate(events)
-        return Signal(
-            values, rate, first + np.arange(count) / rate, recording, table[np.argsort(table[:, 0], kind="stable")]
-        )
+        in_order = table[np.argsort(table[:, 0], kind="stable")]
+        return Signal(values, rate, first + np.arange(count) / rate, recording, in_order)
 
 
 def _as_trained(source: Source, names: tuple[str, ...], values: np.ndarray, units: dict[str, str | None]) -> np.ndarray:
@@ -174,11 +167,8 @@ def _ranks(values: np.ndarray) -> tuple[list[float], list[float]]:
 def _cell_edges(features: list[np.ndarray]) -> list[list[float]]:
     """An even grid over the features, such as a camera's pixels and polarity. One with few values keeps them all."""
     levels = [np.unique(feature) for feature in features]
-    side = next(
-        side
-        for side in range(_MOST_SIDE, 1, -1)
-        if np.prod([min(side, len(distinct)) for distinct in levels]) <= _MOST_CELLS
-    )
+    counts = [len(distinct) for distinct in levels]
+    side = next(side for side in range(_MOST_SIDE, 1, -1) if np.minimum(counts, side).prod() <= _MOST_CELLS)
     edges = []
     for distinct, feature in zip(levels, features, strict=True):
         even = np.linspace(np.quantile(feature, 0.002), np.quantile(feature, 0.998), side + 1)[1:-1]

@@ -1,7 +1,6 @@
 """What the classifier, the regressor and the pretrainer share: choosing a layout, and cutting data into windows."""
 
 from concurrent.futures import Executor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,14 +12,14 @@ from patchloom.data.recording import as_floats
 from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError, listed
 from patchloom.models.parallel import on_workers
-from patchloom.models.sensor import SensorModel
+from patchloom.models.sensor import Learned, SensorModel
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.labelled.datasets import has_a_case_per_row
 from patchloom.reading.pieces import is_large
 from patchloom.streaming.opening import joined_rows
 from patchloom.windows.layout import WindowLayout, WindowLength, WindowOptions
 from patchloom.windows.patch_layout import PatchLayout
-from patchloom.windows.predictor import WindowPredictor
+from patchloom.windows.predictor import WindowPredictor, WindowState
 
 
 class TrainingWindows(NamedTuple):
@@ -31,21 +30,17 @@ class TrainingWindows(NamedTuple):
 
 
 class WindowModel(WindowOptions, SensorModel[WindowPredictor]):
-    _predictor_type: ClassVar[type[WindowPredictor]] = WindowPredictor
+    _predictor_type = WindowPredictor
+    _state_type: ClassVar[type[WindowState]] = WindowState
     _starts_from = ("pretrained", "classifier", "regressor")
+
+    window_ = Learned[int]("layout.window")
+    hop_ = Learned[int]("layout.hop")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.three_d_array = tags.input_tags.allow_nan = True
         return tags
-
-    @property
-    def window_(self) -> int:
-        return self.predictor_.state.layout.window
-
-    @property
-    def hop_(self) -> int:
-        return self.predictor_.state.layout.hop
 
     @property
     def n_features_in_(self) -> int:
@@ -78,11 +73,7 @@ class WindowModel(WindowOptions, SensorModel[WindowPredictor]):
         if earlier is None:
             layout = self.layout_type(data).choose(self, data)
         else:
-            layout = earlier.state.layout
-            lengths, causal = {"window": layout.window} | layout.patch_lengths, bool(self.causal)
-            self.check_inherited(layout, lengths, causal=(causal, layout.schema.causal))
-            schema = replace(layout.schema, read_options=dict(data.recordings[0].read_options))
-            layout = structs.replace(layout, schema=schema)
+            layout = self.inherit(earlier.state.layout, data.recordings, window=earlier.state.layout.window)
         window, stride = layout.window, layout.architecture.stride
         hop = self.samples("hop", stride if self.causal else max(1, window // 2), layout.schema.rate, data.rpm)
         if self.causal and hop % stride:

@@ -24,7 +24,7 @@ from patchloom.models.sensor_job import SensorJob, with_path
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.labelled.datasets import as_dataset, read_dataset, read_faults
 from patchloom.reading.pieces import is_large
-from patchloom.scoring.evaluation import Evaluation
+from patchloom.scoring.evaluation import Evaluation, trained_on_note
 from patchloom.scoring.holdout import GIVEN, TEST_PARTS, Fitter, Holdout, announce_channels, check_channels
 from patchloom.scoring.splits import Split, folds, hold_out, hold_out_groups
 from patchloom.store.resume import ResumeStore
@@ -32,6 +32,7 @@ from patchloom.windows.estimator import WindowModel
 from patchloom.windows.layout import WindowLength
 from patchloom.windows.pretrainer import Pretrainer
 
+_UNGROUPED = "no group was held out, so this score may not carry over to other machines or people; give group"
 LABELLING = ("label", "group", "classes", "background")
 
 
@@ -95,17 +96,15 @@ class WindowJob(SensorJob[WindowModel]):
         table = pd.DataFrame(known | state.target.columns(answers))
 
         seen, trained = predictor.count_seen(corpus.signals), set(map(spelling_key, state.groups))
-        groups = sorted(
-            label_key(group) for group in table["group"].dropna().unique() if spelling_key(group) in trained
-        )
+        tested = table["group"].dropna().unique()
+        groups = sorted(label_key(group) for group in tested if spelling_key(group) in trained)
         numbered = "group" in state.labelling and all(map(str.isdecimal, groups))
         if groups and (seen or not numbered):
             return table, [f"group {listed(groups)} was seen in training, so this score says little about new ones"]
         if groups:  # a file of other machines often numbers them from 1 again
             doubt = "if those are the same machines or people, this score says little about new ones"
             return table, [f"the training data also has a group {listed(groups, 5)}; {doubt}"]
-        flatters = f"{seen:,} of these {len(data.recordings):,} recordings were trained on, so this score flatters"
-        return table, [flatters] if seen and not own_split else []
+        return table, [] if own_split else trained_on_note(seen, len(data.recordings))
 
     def score(self, answers: pd.DataFrame, notes: list[str]) -> Evaluation:
         state = self.model.predictor_.state
@@ -183,9 +182,7 @@ class WindowFitter(Fitter[WindowModel, Dataset]):
         if template.has_classes and (untested := set(data.labels) - set(answers["truth"])):
             notes.append(f"class {listed(sorted(untested))} has no test data, so the score says nothing of it")
         if splits[0].by != "group":
-            notes.append(
-                "no group was held out, so this score may not carry over to other machines or people; give group"
-            )
+            notes.append(_UNGROUPED)
         result = replace(job.score(answers, notes), split=_describe(data, splits, window))
         if holdout.refits:
             self.fit(everything, 1, window=window.option)

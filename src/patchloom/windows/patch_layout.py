@@ -26,7 +26,7 @@ _LEARNING_RATE = 6e-3  # at a width of 64
 class PatchLayout(WindowLayout, frozen=True, kw_only=True, tag="patches"):
     regular = True
 
-    thinning: list[int] = []  # noqa: RUF012  for several rates: each channel's step on the fastest clock
+    thinning: tuple[int, ...] = ()  # for several rates: each channel's step on the fastest clock
 
     @classmethod
     def window_length(cls, options: WindowOptions, data: Dataset) -> WindowLength:
@@ -56,7 +56,7 @@ class PatchLayout(WindowLayout, frozen=True, kw_only=True, tag="patches"):
         if options.patch == "auto" and not schema.slow and (period := _strongest_period(data, window, rate)):
             patch = patch_for(period, patch)
         sizes = options.architecture(("window", window), patch, "small", "conv", schema.rate, data.rpm)
-        thinning = schema.thinning(sizes.patch, sizes.stride) if schema.slow else []
+        thinning = tuple(schema.thinning(sizes.patch, sizes.stride) if schema.slow else ())
         return cls(schema=schema, architecture=sizes, window=window, thinning=thinning)
 
     def measured(self, options: WindowOptions, windows: Windows, rpm: float | None) -> Self:
@@ -129,7 +129,6 @@ def _strongest_period(data: Dataset, window: int, rate: float | None) -> float |
     spans = cases["end"] - cases["start"]
     length = int(min(window, spans.median())) if len(cases) else 0
     cases = cases[spans >= max(1, length)][["recording", "start"]].to_numpy()
-    rows = [
-        data.recordings[index].main.values[:16, start:][:, :length] for index, start in cases[:: 1 + len(cases) // 64]
-    ]
+    cases = cases[:: 1 + len(cases) // 64]
+    rows = [data.recordings[index].main.values[:16, start : start + length] for index, start in cases]
     return next(iter(dominant_periods(np.concatenate(rows), 1) if rows else ()), None)

@@ -1,12 +1,10 @@
 """A fitted model of windows: from recordings to windows, and from their answers back to cases and rows."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from patchloom.data.windows import Windows
 from patchloom.devices import few_threads
@@ -37,8 +35,6 @@ class WindowState(FittedState, frozen=True, kw_only=True):
 
 
 class WindowPredictor(Predictor[WindowState, Blend[WindowMember]]):
-    state_type: ClassVar[Any] = WindowState
-
     @classmethod
     def build(cls, state: WindowState) -> Blend[WindowMember]:
         return Blend.empty(MEMBERS, state.members, state.layout, state.target.outputs)
@@ -48,13 +44,10 @@ class WindowPredictor(Predictor[WindowState, Blend[WindowMember]]):
         member = self.network.members.get(TRANSFORMER)
         return None if member is None else cast(Transformer, member).network
 
-    def _answering(self) -> Callable[[Tensor], Tensor]:
-        finish = self.state.target.finishing(self.device)
-        return lambda x: finish(self.network(x))
-
     def answers(self, windows: Windows) -> np.ndarray:
         """For each window, its probabilities or its value: (windows, outputs)."""
-        return self.state.layout.run(self._answering(), windows, self.device)
+        finish = self.state.target.finishing(device := self.device)
+        return self.state.layout.run(lambda x: finish(self.network(x)), windows, device)
 
     def embeddings(self, windows: Windows) -> np.ndarray:
         members = self.network.members.values()
@@ -95,19 +88,15 @@ class WindowPredictor(Predictor[WindowState, Blend[WindowMember]]):
         layout, device = self.regular_layout("run on a stream, or on a file in pieces"), self.device
         self.network.require("streams")
         window, hop, patch, stride = layout.window, layout.hop, layout.architecture.patch, layout.architecture.stride
-        scaled, finish, answering = layout.scaling(device), self.state.target.finishing(device), self._answering()
+        scaled, finish = layout.scaling(device), self.state.target.finishing(device)
         transformer: Any = self.transformer
 
         def columns(answers: np.ndarray, present: np.ndarray, warming_up: np.ndarray) -> Columns:
             return _where(self.state.target.columns(answers), present.ravel()) | {"warming_up": warming_up.ravel()}
 
         def by_window(samples: np.ndarray, count: int, memory: Memory) -> Columns:
-            with_lead = Windows.along(samples, window + layout.lead, count)
-            answers, windows = (
-                layout.apply(lambda x: answering(scaled(x)), with_lead, device),
-                with_lead.with_lead(-layout.lead),
-            )
-            return columns(answers, windows.share_present() > 0, windows.warming_up())
+            windows = Windows.along(samples, window + layout.lead, count).with_lead(-layout.lead)
+            return columns(self.answers(windows), windows.share_present() > 0, windows.warming_up())
 
         def by_token(samples: np.ndarray, count: int, memory: Memory) -> Columns:
             ends, tokens = slice(hop // stride - 1, None, hop // stride), transformer.count

@@ -16,7 +16,7 @@ from patchloom.nn.tokenizers.signal import cut
 from patchloom.nn.window_model import WindowTransformer
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.labelled.datasets import as_dataset
-from patchloom.scoring.evaluation import Evaluation
+from patchloom.scoring.evaluation import Evaluation, trained_on_note
 from patchloom.store.configs import AdaptiveConfig, tokenizer_config
 from patchloom.training.augment import SENSOR_VARIATION
 from patchloom.training.loop import train
@@ -79,14 +79,7 @@ class Pretrainer(WindowModel):
             member.network = train(member.network, next_loss, plan, run)
             blend = Blend[WindowMember]([member], {member.name: Contribution(1.0)}).eval()
             seen = remember(layout, corpus.signals, earlier)
-            state = WindowState(
-                layout=layout,
-                members=blend.contributions,
-                seen=seen,
-                labelling=data.read_options,
-                target=target,
-                groups=[],
-            )
+            state = WindowState(blend.contributions, seen, data.read_options, layout=layout, groups=[], target=target)
             self.predictor_ = WindowPredictor(state, blend)
         return self
 
@@ -105,8 +98,7 @@ class Pretrainer(WindowModel):
             sums += [float((guess - truth).square().sum()), float((plain - truth).square().sum()), truth.numel()]
         error, baseline, _ = sums / sums[2]
         result = Evaluation({"mse": error}, "mean of the shown patches", {"mse": baseline}, len(windows), "windows")
-        if seen := predictor.count_seen(corpus.signals):
-            result.notes.append(f"{seen:,} of these {len(data.recordings):,} recordings were trained on")
+        result.notes += trained_on_note(predictor.count_seen(corpus.signals), len(data.recordings))
         return result
 
 
@@ -120,9 +112,8 @@ def masked_patches(
     """
     batch, count, stride = len(x), network.count, network.stride
     ranks = torch.from_numpy(random.random((batch, count)).argsort(1)).to(x.device)
-    hidden = ranks < np.clip(
-        round(_HIDDEN * count * stride / patch), 1, count - 1
-    )  # overlapping patches hide their neighbours too
+    # Overlapping patches hide their neighbours too, so fewer are chosen.
+    hidden = ranks < np.clip(round(_HIDDEN * count * stride / patch), 1, count - 1)
     # The samples are hidden, not the tokens, so nothing leaks through an overlap or the window's statistics.
     ends, places = x.shape[-1] - stride * torch.arange(count - 1, -1, -1), torch.arange(x.shape[-1])
     covers = ((places < ends[:, None]) & (places >= ends[:, None] - patch)).to(x.device, torch.float32)

@@ -23,7 +23,7 @@ from patchloom.scoring.occlusion import refuse_label
 from patchloom.training.augment import Augmentation
 from patchloom.windows.estimator import TrainingWindows
 from patchloom.windows.layout import WindowLayout
-from patchloom.windows.predictor import WindowPredictor, WindowState
+from patchloom.windows.predictor import WindowState
 from patchloom.windows.supervised import SupervisedModel
 from patchloom.windows.targets import Examples, Focus, Target
 
@@ -90,10 +90,6 @@ class RegressorState(WindowState, frozen=True, kw_only=True):
     target: Values
 
 
-class RegressorPredictor(WindowPredictor):
-    state_type = RegressorState
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class Regressor(RegressorMixin, SupervisedModel):
     """Gives a number for each window of sensor data, from the same members as the classifier.
@@ -107,7 +103,7 @@ class Regressor(RegressorMixin, SupervisedModel):
     True
     """
 
-    kind, _predictor_type = "regressor", RegressorPredictor
+    kind, _state_type = "regressor", RegressorState
 
     target: str = "end"
 

@@ -17,7 +17,7 @@ _FEW_WINDOWS, _FEW_SAMPLES, _FEW_CHANNELS = 2000, 2**23, 256
 
 
 class KernelRidge(WindowMember):
-    name, prior = "ridge", 3.0
+    name = "ridge"
 
     weight: Tensor
     bias: Tensor
@@ -34,6 +34,10 @@ class KernelRidge(WindowMember):
         count, channels = task.total_windows, len(task.layout.schema.channels)
         samples = count * task.layout.window * channels
         return count <= _FEW_WINDOWS and samples <= _FEW_SAMPLES and channels <= _FEW_CHANNELS
+
+    def prior(self, task: WindowTask) -> float:
+        """On few cases it usually tells classes apart better. For numbers, either member may be far ahead."""
+        return 3.0 if task.options.has_classes else 1.0
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.linear(self.features(x), self.weight, self.bias)
@@ -57,9 +61,8 @@ class KernelRidge(WindowMember):
         places = np.concatenate([np.stack([part.start, part.low, part.high], 1) for part in parts])
         distinct, index = np.unique(places, axis=0, return_inverse=True)
         windows = replace(parts[0], start=distinct[:, 0], low=distinct[:, 1], high=distinct[:, 2], case=distinct[:, 0])
-        return torch.from_numpy(task.layout.run(self.features, windows, task.device)[index]).split(
-            list(map(len, parts))
-        )
+        features = torch.from_numpy(task.layout.run(self.features, windows, task.device))
+        return features[index].split(list(map(len, parts)))
 
     def _solve(self, task: WindowTask, features: Tensor, targets: np.ndarray) -> None:
         weight, bias = solve_wide(features, torch.from_numpy(task.target.for_regression(targets)))

@@ -72,21 +72,13 @@ class SupervisedModel(WindowModel):
             blend, outputs = fit_blend(members, task)
             refit_blend(blend, task)
 
-            trained = {
-                *map(label_key, data.segments["group"].dropna().unique()),
-                *(earlier.state.groups if earlier else ()),
-            }
-            has_columns = y is not None and len(getattr(X, "shape", ())) > 1
-            state = self._predictor_type.state_type(
-                layout=layout,
-                members=blend.contributions,
-                seen=remember(layout, cut.corpus.signals, earlier),
-                labelling=data.read_options,
-                target=target.calibrated(outputs, task.validation),
-                groups=sorted(trained),
-                features=X.shape[1] if has_columns else None,
-                per_instant=has_columns and is_table(X) and not has_a_case_per_row(X, y),
-            )
+            trained = set(earlier.state.groups if earlier else ())
+            trained |= set(map(label_key, data.segments["group"].dropna().unique()))
+            seen = remember(layout, cut.corpus.signals, earlier)
+            fields: dict[str, Any] = {"target": target.calibrated(outputs, task.validation), "groups": sorted(trained)}
+            if y is not None and len(getattr(X, "shape", ())) > 1:
+                fields |= {"features": X.shape[1], "per_instant": is_table(X) and not has_a_case_per_row(X, y)}
+            state = self._state_type(blend.contributions, seen, data.read_options, layout=layout, **fields)
             self.predictor_ = self._predictor_type(state, blend)
         return self
 

@@ -41,6 +41,5 @@ def explain_files(
             yield Rows(columns, [(str(file), None, None, None, str(error))])
             continue
         for number, (source, given) in enumerate(inputs, 1):
-            yield Rows(
-                columns, [row(source, given, os.path.relpath(file, root) + (f".{number}" if inputs[1:] else ""))]
-            )
+            stem = os.path.relpath(file, root) + (f".{number}" if inputs[1:] else "")
+            yield Rows(columns, [row(source, given, stem)])

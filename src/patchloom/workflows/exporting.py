@@ -50,9 +50,8 @@ def export(model: Model | str | os.PathLike[str], path: str | os.PathLike[str]) 
     if sum(tensor.nbytes for tensor in module.state_dict().values()) > 2**31 - 2**24:
         raise InputError("the weights are over the 2 GB that one ONNX file holds")
     graph = _traced(module, plan)
-    graph.metadata_props.add(
-        key="patchloom", value=json.dumps({"kind": job.model.kind, **plan.about}, default=to_plain)
-    )
+    about = json.dumps({"kind": job.model.kind, **plan.about}, default=to_plain)
+    graph.metadata_props.add(key="patchloom", value=about)
     content = graph.SerializeToString()
     session, worst = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]), 0.0
     for size in _CHECKED_BATCHES:

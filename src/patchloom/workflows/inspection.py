@@ -81,14 +81,9 @@ class Inspection:
     head: Recording = field(repr=False)  # all of it, or the first piece of a large file
 
     def to_dict(self) -> dict[str, Any]:
-        plain = {name: getattr(self, name) for name in ("start", "seconds", "annotations")}
-        return {
-            "path": self.path,
-            "channels": list(map(asdict, self.channels)),
-            **plain,
-            "suggestion": asdict(self.suggestion),
-            **self.account.to_dict(),
-        }
+        result = {"path": self.path, "channels": list(map(asdict, self.channels))}
+        result |= {name: getattr(self, name) for name in ("start", "seconds", "annotations")}
+        return result | {"suggestion": asdict(self.suggestion)} | self.account.to_dict()
 
     def __str__(self) -> str:
         def row(channel: Channel) -> dict[str, Any]:
@@ -107,11 +102,8 @@ class Inspection:
         table = pd.DataFrame(map(row, self.channels)).astype(object)
         table = table.map(lambda cell: "-" if pd.isna(cell) else f"{cell:.5g}" if isinstance(cell, float) else cell)
         lasting = "no sampling rate; give rate" if self.seconds is None else describe_duration(self.seconds)
-        lines = [
-            f"{self.path}: {lasting}" + (f" from {self.start}" if self.start else ""),
-            table.to_string(index=False, max_rows=80),
-        ]
-        lines += _account_lines(self.account)
+        title = f"{self.path}: {lasting}" + (f" from {self.start}" if self.start else "")
+        lines = [title, table.to_string(index=False, max_rows=80), *_account_lines(self.account)]
         if self.annotations:
             counts = [f"{label} ({count:,})" for label, count in list(self.annotations.items())[:20]]
             lines.append(f"Annotations: {', '.join(counts)}")
@@ -157,9 +149,8 @@ def inspect(
                     rate, step = None if track.irregular else track.rate, track.rate and 1 / track.rate
                     for name in new:
                         periods = [] if track.irregular else dominant_periods(track.values[track.names.index(name)])
-                        channels[name] = Channel(
-                            name, units[name], rate, step, [each * (step or 1) for each in periods]
-                        )
+                        periods = [period * (step or 1) for period in periods]
+                        channels[name] = Channel(name, units[name], rate, step, periods)
                 gaps, end = _gaps(track, delay, ends.get(track.names[0]))
                 begin = min(begin, delay + float(track.seconds(np.array(0))))
                 for name, values in zip(track.names, track.values, strict=True):

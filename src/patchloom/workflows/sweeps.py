@@ -57,9 +57,8 @@ def sweep(
             continue
         scores, split = [run.score for run in runs], runs[0].split
         figures = {score: np.mean(scores), "spread": np.std(scores, ddof=1) if count > 1 else np.nan}
-        rows.append(
-            runs[0].settings | {"attention": 0.0} | figures | {"seconds": np.mean([run.seconds for run in runs])}
-        )
+        seconds = np.mean([run.seconds for run in runs])
+        rows.append(runs[0].settings | {"attention": 0.0} | figures | {"seconds": seconds})
     next(results, None)  # which ends the progress bar
     if not rows:
         raise refusals[0][1] if refusals else InputError("give at least one patch")
