@@ -49,7 +49,7 @@ def long_recording(
     chosen = options.choose(list(channels), usable, source, required=False)
     if not chosen:
         raise InputError(f"{source} holds no samples")
-    for name in variables.keys() & channels.keys() - chosen.keys():
+    for name in (name for name in variables if name in channels and name not in chosen):
         asked = name in usable or options.channels is not None
         why = "channels or exclude leave their variable out" if asked else "their variable is an id, or has no numbers"
         account = account.skipping(len(variables[name]), why, name, expected=asked or is_identifier(name))
