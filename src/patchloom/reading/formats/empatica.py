@@ -5,8 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from patchloom.data.clock import nominal_rate
-from patchloom.reading.trace import Trace, loader_of
-from patchloom.reading.traces import Traces
+from patchloom.reading.traces import Trace, Traces, loader_of
 
 _UNITS = {"ACC": "g", "BVP": None, "EDA": "µS", "TEMP": "°C", "HR": "bpm", "IBI": "s"}
 

@@ -13,8 +13,7 @@ import pandas as pd
 from patchloom.data.lengths import unit_seconds
 from patchloom.data.units import is_known
 from patchloom.errors import InputError, check_memory
-from patchloom.reading.trace import Trace
-from patchloom.reading.traces import Traces
+from patchloom.reading.traces import Trace, Traces
 
 
 def read_sound(path: Path) -> Traces:

@@ -9,8 +9,7 @@ import pandas as pd
 
 from patchloom.data.account import Account, Fate
 from patchloom.errors import import_extra
-from patchloom.reading.trace import Trace, with_times
-from patchloom.reading.traces import Traces
+from patchloom.reading.traces import Trace, Traces, with_times
 
 
 def read_mdf(path: Path) -> Traces:

@@ -11,8 +11,7 @@ import numpy as np
 
 from patchloom.data.account import Account, Fate
 from patchloom.errors import MAX_CHANNELS, InputError, check_memory
-from patchloom.reading.trace import Trace
-from patchloom.reading.traces import Traces
+from patchloom.reading.traces import Trace, Traces
 
 _RATE_NAME = re.compile(r"(f_?s|sr|(sampl(e|ing)[ _]?)?(rate|freq(uency)?)|srate)([ _]?hz)?", re.IGNORECASE)
 _CLOCK_NAME = re.compile(r"t|times?|timestamps?|time_.*", re.IGNORECASE)

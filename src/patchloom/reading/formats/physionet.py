@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from patchloom.errors import import_extra
-from patchloom.reading.trace import Trace
-from patchloom.reading.traces import Traces
+from patchloom.reading.traces import Trace, Traces
 
 
 def segment_headers(header: Path) -> list[Path]:

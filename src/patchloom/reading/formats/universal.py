@@ -8,8 +8,7 @@ import numpy as np
 from patchloom.data.account import Account, Fate
 from patchloom.data.lengths import unit_seconds
 from patchloom.errors import check_memory, import_extra
-from patchloom.reading.trace import Trace, loader_of, with_times
-from patchloom.reading.traces import Traces
+from patchloom.reading.traces import Trace, Traces, loader_of, with_times
 
 _DIRECTIONS = {
     sign * number: f"{'+' if sign > 0 else '-'}{axis}"
