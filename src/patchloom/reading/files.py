@@ -7,7 +7,7 @@ from pathlib import Path
 
 from patchloom.data.paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, PathLike, find_files
 from patchloom.errors import InputError, listed
-from patchloom.reading.formats import empatica, instruments, mdf, nested, parquet, physionet, universal
+from patchloom.reading.formats import empatica, instruments, nested, parquet, physionet
 from patchloom.reading.formats.archives import is_archive
 from patchloom.reading.formats.arrays import read_arrays
 from patchloom.reading.formats.json_lines import read_json_lines
@@ -19,8 +19,8 @@ from patchloom.reading.traces import Traces
 _TRACE_READERS: dict[str, Callable[[Path], Traces]] = {
     **dict.fromkeys((".wav", ".flac"), instruments.read_sound),
     **dict.fromkeys((".edf", ".bdf"), instruments.read_edf),
-    **dict.fromkeys((".uff", ".unv", ".uff58"), universal.read_universal),
-    **dict.fromkeys((".mf4", ".mdf"), mdf.read_mdf),
+    **dict.fromkeys((".uff", ".unv", ".uff58"), instruments.read_universal),
+    **dict.fromkeys((".mf4", ".mdf"), instruments.read_mdf),
     **dict.fromkeys((".h5", ".hdf5"), nested.read_hdf5),
     ".tdms": instruments.read_tdms,
     ".mat": nested.read_matlab,
