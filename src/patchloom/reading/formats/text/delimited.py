@@ -4,7 +4,6 @@ import csv
 import io
 import mmap
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise, starmap
@@ -17,13 +16,12 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from patchloom.data.account import Account, Fate
+from patchloom.data.account import Account, Fate, Skipped
 from patchloom.data.units import is_known
 from patchloom.errors import MAX_CHANNELS, MAX_LINE_BYTES, InputError, check_limit, check_memory
-from patchloom.reading.formats.text.cells import kind_of
+from patchloom.reading.formats.text.cells import Marks, find_marks, kind_of
 from patchloom.reading.formats.text.header import Header, find_header
 from patchloom.reading.formats.text.labview import with_segment_times
-from patchloom.reading.formats.text.marks import Marks, find_marks
 from patchloom.reading.formats.text.settings import listed_columns
 from patchloom.reading.numbers import NOT_AVAILABLE
 from patchloom.reading.table import Stated, Table, as_table, distinct_names
@@ -55,11 +53,10 @@ class Dialect:
         if header.names is not None:
             names: list[Any] = distinct_names(header.names)
         else:  # positions count the columns that hold data
-            unused = header.unused
             kept = [at for at, kind in enumerate(header.kinds) if kind or cells.iloc[:, at].notna().any()]
-            kept = [at for at in kept if at not in unused]
+            kept = [at for at in kept if at not in header.unused]
             account = account.with_fates(
-                Fate(f"column {at + 1}", "ignored", "it holds settings" if at in unused else "it is empty")
+                Fate(f"column {at + 1}", "ignored", "it holds settings" if at in header.unused else "it is empty")
                 for at in range(len(units))
                 if at not in kept
             )
@@ -165,15 +162,11 @@ def sniff(lines: list[str], source: object, stated: Collection[str] = ()) -> Dia
         names, units = listed_columns(above, width - ends_empty)
         if names:
             header = replace(header, names=names + [""] * ends_empty, units=units and units + [""] * ends_empty)
-    return Dialect(
-        delimiter,
-        find_marks(list(rows[header.first_row :]), header.kinds, delimiter, source),
-        header,
-        above,
-        None if header.row is None else lines[row_ends[header.row] - 1].strip("\r\n"),
-        header.row is not None and any(rows[header.row][width:]),
-        delimiter == " " and any(_unpadded(line) != line for line in lines),
-    )
+    marks = find_marks(list(rows[header.first_row :]), header.kinds, delimiter, source)
+    names_line = None if header.row is None else lines[row_ends[header.row] - 1].strip("\r\n")
+    ragged = header.row is not None and any(rows[header.row][width:])
+    padded = delimiter == " " and any(_unpadded(line) != line for line in lines)
+    return Dialect(delimiter, marks, header, above, names_line, ragged, padded)
 
 
 def holds_numbers(line: str) -> bool:
@@ -270,7 +263,7 @@ def _rows(
     if dialect.padded:
         content = _unpadded(content[start:end].decode(errors="replace")).encode()
         start, end = 0, len(content)
-    columns, odd = [str(index) for index in range(len(header.kinds))], list[tuple[str, str]]()
+    columns, odd = [str(index) for index in range(len(header.kinds))], list[Skipped]()
     as_text = [
         column
         for index, (column, name) in enumerate(zip(columns, header.names or columns, strict=True))
@@ -278,28 +271,24 @@ def _rows(
     ]
 
     def on_odd_row(row: arrow_csv.InvalidRow) -> str:
-        words = re.fullmatch(rf"[^\d{re.escape(delimiter)}]+[\s{re.escape(delimiter)}]*", row.text)
         if not row.text.strip(f' \t"{delimiter}'):
-            odd.append(("they are empty", row.text))
-        elif row.text.startswith("#") or words:
-            odd.append(("they are comments" if row.text.startswith("#") else "they hold only words", row.text))
+            odd.append(Skipped(1, "they are empty", row.text[:60], expected=True))
+        elif row.text.startswith("#"):
+            odd.append(Skipped(1, "they are comments", row.text[:60], expected=True))
+        elif re.fullmatch(rf"[^\d{re.escape(delimiter)}]+[\s{re.escape(delimiter)}]*", row.text):
+            odd.append(Skipped(1, "they hold only words", row.text[:60]))
         else:
             return "error"
         return "skip"
 
     quoted = content.find(b'"', start, start + 2**24) >= 0
+    reading = arrow_csv.ReadOptions(column_names=columns, block_size=max(2**20, 64 * len(columns)))
+    parsing = arrow_csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_odd_row, newlines_in_values=quoted)
+    types, decimal = dict.fromkeys(as_text, pa.string()), dialect.marks.decimal
+    converting = arrow_csv.ConvertOptions(column_types=types, null_values=NOT_AVAILABLE, decimal_point=decimal)
 
     def parse(first: int, last: int) -> pa.Table:
-        return arrow_csv.read_csv(
-            pa.py_buffer(content).slice(first, last - first),
-            arrow_csv.ReadOptions(column_names=columns, block_size=max(2**20, 64 * len(columns))),
-            arrow_csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_odd_row, newlines_in_values=quoted),
-            arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(as_text, pa.string()),
-                null_values=NOT_AVAILABLE,
-                decimal_point=dialect.marks.decimal,
-            ),
-        )
+        return arrow_csv.read_csv(pa.py_buffer(content).slice(first, last - first), reading, parsing, converting)
 
     try:
         cells = _in_parts(content, start, end, parse) if end - start > 2 * _PART_BYTES and not quoted else None
@@ -310,14 +299,10 @@ def _rows(
         if not dialect.ragged:
             raise InputError(f"{source} has a row that does not fit its {len(columns)} columns: {error}") from error
         odd.clear()
-        settings = {"sep": delimiter, "decimal": dialect.marks.decimal, "dtype": dict.fromkeys(as_text, str)}
+        settings = {"sep": delimiter, "decimal": decimal, "dtype": dict.fromkeys(as_text, str)}
         cells = pd.read_csv(io.BytesIO(content[start:end]), names=columns, usecols=columns, index_col=False, **settings)
         cells = cells.astype(dict.fromkeys(cells.columns[cells.isna().all()], object))
-    account = Account()
-    for reason, count in Counter(reason for reason, _ in odd).items():
-        example = next(text for why, text in odd if why == reason)
-        account = account.skipping(count, reason, example, "words" not in reason)
-    return cells, account + footer
+    return cells, Account(skipped=tuple(odd)).summed() + footer
 
 
 def _in_parts(content: Any, start: int, end: int, parse: Callable[[int, int], pa.Table]) -> pd.DataFrame | None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
+from patchloom.data.units import split_unit
 from patchloom.reading.formats.text.cells import Rows, are_units, gives_units, kind_of, padded, shape_of
-from patchloom.reading.formats.text.names import find_names
 from patchloom.reading.formats.text.settings import declared_rate, declared_start
 
 Shapes = frozenset[tuple[int, str]]  # what the data's text looks like in each column
@@ -40,9 +40,8 @@ class Header:
         words = any(kind_of(cell) == "text" for cell in row)
         if len(row) < len(self.kinds) - (not self.kinds[-1]):
             return words or any(re.search(r"[A-Za-z]{3}", cell) for cell in row)
-        fits = [
-            kind == kind_of(cell) for kind, cell in zip(self.kinds, row, strict=False) if kind in ("number", "date")
-        ]
+        pairs = zip(self.kinds, row, strict=False)
+        fits = [kind == kind_of(cell) for kind, cell in pairs if kind in ("number", "date")]
         if not words or not fits or any(fits):
             return False
         return self.kinds[0] != "text" or sum(map(bool, row)) == 1 or len(row) != len(self.kinds)
@@ -96,10 +95,7 @@ def find_header(rows: Rows, stated: Collection[str] = ()) -> Header:
     if named and "path" in map(str.casefold, rows[named[0]]):
         wordy, before = named[:1], before[: before.index(named[0]) + 1]
     if wordy or (above and not (len(kinds) < 3 and declared_rate([rows[above[-1]]]))):
-        titles = find_names(rows, before, wordy or above[-1:], kinds)
-        # A setting may also stand in a column of its own, with its value in the row of units.
-        upright = declared_rate([list(pair) for pair in zip(rows[titles.row], titles.units_row, strict=False)])
-        header = Header(titles.last + 1, kinds, titles.names, titles.units, titles.row, rate=upright)
+        header = _with_names(rows, before, wordy or above[-1:], kinds)
     else:
         header = _bare(rows, min([first, *data]), kinds)
     settings = [row for index, row in enumerate(rows[: header.first_row]) if index != header.row]
@@ -162,3 +158,54 @@ def _bare(rows: Rows, first: int, kinds: list[str]) -> Header:
     if list(map(len, top)) == [1, 1] and len(set(cells)) == 1 and 8e8 < min(top[0]) < 3e9 and 0 < min(top[1]) < 1e5:
         return Header(first + 2, kinds, rate=min(top[1]), start=pd.Timestamp(min(top[0]), unit="s"))
     return Header(first, kinds)
+
+
+def _with_names(rows: Rows, before: list[int], wordy: list[int], kinds: list[str]) -> Header:
+    """Of the rows of words just above the data, the one with the most different words has the names.
+
+    `before` are the rows above the data that are as wide as it is, and `wordy` those of them that hold no numbers.
+    """
+    width, block = len(kinds), wordy[-1:]
+    while block[0] - 1 in wordy:
+        block.insert(0, block[0] - 1)
+    upper = padded(rows[block[0] - 1], width) if block[0] - 1 in before else []
+    if are_units(rows[block[0]], share=1) and len(set(upper) - {""}) == width:  # the names are numbers
+        block.insert(0, block[0] - 1)
+    worded = [index for index in block if index == block[0] or not are_units(rows[index])]
+    row = max(worded, key=lambda index: (len(set(rows[index][:width]) - {""}), index))
+    below = [index for index in before if index > row]
+    stated = next((rows[index] for index in below if are_units(rows[index][:width])), [])
+    last = max([row, *(index for index in below if index in block or rows[index] is stated)])
+    listed = next((["", *cells[1:]] for cells in rows[:row] if cells and gives_units(cells[0])), [])
+    names, units = padded(rows[row], width), [unit.strip("-()[]") for unit in padded(stated or listed, width)]
+    names[0] = names[0].removeprefix("# ")
+    if len(set(names) - {""}) < sum(map(bool, kinds)):
+        above = [padded(rows[index], width) for index in before if index < row and rows[index][0][:1] != "#"]
+        lower = [padded(rows[index], width) for index in worded if index > row]
+        names, units = _completed(names, units, above, row - 1 in before, lower)
+    # A setting may also stand in a column of its own, with its value in the row of units.
+    upright = declared_rate([list(pair) for pair in zip(rows[row], stated, strict=False)])
+    return Header(last + 1, kinds, names, units, row, rate=upright)
+
+
+def _completed(
+    names: list[str], units: list[str], above: Rows, adjoins: bool, below: Rows
+) -> tuple[list[str], list[str]]:
+    """Complete repeated or blank names from the other header rows. `adjoins`: the last row `above` is adjacent."""
+    twins = [column for column, name in enumerate(names) if name and names.count(name) > 1]
+    named = sorted({*twins, *(column for column, name in enumerate(names) if name and column)})
+    for other in reversed(above) if twins else ():
+        if len({other[column] for column in named if kind_of(other[column]) == "text"}) == len(named):
+            # A row of labels tells apart names such as "Value (V)", which then only give the unit.
+            units = [unit or (at in twins and split_unit(names[at])[1]) or "" for at, unit in enumerate(units)]
+            return [other[at] if at in twins else name for at, name in enumerate(names)], units
+    upper = above[-1:] if adjoins and above and len(set(above[-1]) - {""}) > 1 else []  # one word alone is a title
+    if not twins and not any(any(row[1:]) for row in below):
+        columns = zip(names, *upper, *below, strict=True)
+        return [name or next(filter(None, column), "") for name, *column in columns], units
+    rows = [*upper, list(names), *below]
+    top, others = rows[0], rows[1:]
+    for column in range(1, len(top)):  # a merged cell has its text in its first column
+        top[column] = top[column] or (top[column - 1] if any(row[column] for row in others) else "")
+    stacked = [".".join(dict.fromkeys(filter(None, column))) for column in zip(top, *others, strict=True)]
+    return stacked if others and len(set(stacked)) > len(set(names)) - bool(below) else names, units
