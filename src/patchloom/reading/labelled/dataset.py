@@ -49,9 +49,8 @@ class Dataset:
         else:
             ends = [len(recording) for recording in self.recordings]
             labels = one_per_case("labels", labels, count)
-            self.segments = pd.DataFrame(
-                {"recording": np.arange(count), "start": 0, "end": ends, "label": labels, "group": groups}
-            )
+            cases = {"recording": np.arange(count), "start": 0, "end": ends, "label": labels, "group": groups}
+            self.segments = pd.DataFrame(cases)
 
     def __len__(self) -> int:
         return len(self.segments)

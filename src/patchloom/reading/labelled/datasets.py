@@ -12,12 +12,12 @@ import pandas as pd
 from patchloom.data.labels import label_runs, one_per_case, one_spelling, typed
 from patchloom.data.paths import PathLike, are_paths, class_folders, is_path
 from patchloom.data.recording import Recording, as_floats, check_channels
-from patchloom.errors import InputError, listed
+from patchloom.errors import InputError, check_positive, listed
 from patchloom.feedback import few_notes, note
 from patchloom.reading.files import find_recordings, holds_traces, naming, open_traces, read_table
 from patchloom.reading.formats.archives import is_archive, read_archive
 from patchloom.reading.labelled.dataset import Dataset, annotated_segments
-from patchloom.reading.labelled.manifests import is_manifest, read_manifest
+from patchloom.reading.numbers import parse_numbers
 from patchloom.reading.options import ReadOptions, find_column, require_column
 from patchloom.reading.pieces import training_pieces
 from patchloom.reading.recordings import as_recording
@@ -26,6 +26,7 @@ from patchloom.reading.table import Table, as_table, is_table
 from patchloom.reading.tables import table_parts
 
 Source: TypeAlias = PathLike | Sequence[PathLike] | pd.DataFrame
+_MANIFEST_COLUMNS = ("path", "start", "end", "at", "rate", "rpm")
 
 
 class _Wanted(NamedTuple):
@@ -38,10 +39,9 @@ class _Wanted(NamedTuple):
 
     def columns(self, table: Table) -> tuple[str | None, str | None]:
         names, label = table.names, None
-        if self.purpose == "classes" or (self.purpose == "faults" and find_column(self.label or "label", names)):
+        lacks_label = self.label and not find_column(self.label, names)
+        if self.purpose == "classes" or (self.purpose == "faults" and not lacks_label):
             label = find_label(table, self.label)
-        elif self.purpose == "faults" and not self.label:
-            label = find_label(table, None)
         if self.group and self.purpose != "answers":
             return label, require_column("group", self.group, names, table.source)
         return label, find_column(self.group or "group", names)
@@ -199,18 +199,15 @@ def _of_file(file: Path, wanted: _Wanted, options: ReadOptions) -> Dataset:
         return data
     as_text = wanted.as_text(options)
     if (pieces := training_pieces(file, options, as_text)) is not None:
-        parts = []
-        for part in pieces:
-            parts.append(Dataset([part]) if isinstance(part, Recording) else _of_table(part, wanted, options))
+        parts = [_of_table(part, wanted, options) if isinstance(part, Table) else Dataset([part]) for part in pieces]
         return _merged(parts)
     if holds_traces(file):
         return _of_traces(file, wanted, options)
     table = read_table(file, ["path", "start", "end", "at", *as_text])
-    if not is_manifest(table):
-        return _of_table(table, wanted, options)
-    data = read_manifest(file, table, *wanted.columns(table), options, wanted.purpose == "classes")
-    data.listed = True
-    return data
+    paths = find_column("path", table.names)
+    if paths is not None and table.kinds[paths] == "O":
+        return _of_manifest(file, table, wanted, options)
+    return _of_table(table, wanted, options)
 
 
 def _of_traces(file: Path, wanted: _Wanted, options: ReadOptions) -> Dataset:
@@ -249,3 +246,50 @@ def _merged(parts: list[Dataset]) -> Dataset:
 def _archive_case(case: np.ndarray, options: ReadOptions, source: str) -> Recording:
     plain = options.channels is None and options.exclude is None and options.missing is None
     return as_recording(case if plain else pd.DataFrame(case.T), options, source)
+
+
+def _of_manifest(file: Path, manifest: Table, wanted: _Wanted, options: ReadOptions) -> Dataset:
+    """A manifest is a table with the `path` of a recording and its label on each row."""
+    label, group = wanted.columns(manifest)
+    manifest.account.announce(str(file))
+    table = manifest.cells.dropna(how="all")
+    roles = {role: find_column(role, list(table)) for role in _MANIFEST_COLUMNS} | {"label": label, "group": group}
+    rows = pd.DataFrame({"label": None} | {role: table[name] for role, name in roles.items() if name}, table.index)
+    if (blank := rows["path"].isna()).any():
+        raise InputError(f"{file}: row {blank.idxmax() + 1} has no path")
+    # Another spelling of a path is still the same recording, and must stay on one side of a split.
+    paths = {path: file.parent / path.replace("\\", "/") for path in rows["path"].unique()}
+    same_file = rows["path"].map({path: str(full.resolve()) for path, full in paths.items()})
+
+    recordings, labels = [], []
+    for _, entries in rows.groupby(same_file, sort=False):
+        path = entries["path"].iloc[0]
+        rates = _numbers(entries, "rate", file)
+        if len(rates) > 1:
+            raise InputError(f"{file} gives {path} several rates: {listed(rates)}")
+        try:
+            recordings.append(as_recording(paths[path], replace(options, rate=rates[0] if rates else options.rate)))
+        except InputError as error:
+            raise InputError(f"{file}, row {entries.index[0] + 1}: {error}") from error
+        recording, has_spans = recordings[-1], bool({"start", "at"} & set(entries))
+        if label is None and wanted.purpose == "classes" and recording.annotations is not None and not has_spans:
+            marks = annotated_segments(recording).assign(group=entries["group"].iloc[0] if group else Path(path).stem)
+            entries = marks.set_axis(entries.index[:1].repeat(len(marks)))
+        labels.append(entries)
+    data = Dataset(recordings, labels)
+    # Cases keep the manifest's order, so that predictions line up with its rows.
+    order = pd.concat(labels).index.argsort(kind="stable")
+    data = data.with_segments(data.segments.iloc[order])
+    data.listed = True
+    speeds = _numbers(rows, "rpm", file)
+    data.rpm = float(pd.Series(speeds).median()) if speeds else None
+    return data
+
+
+def _numbers(rows: pd.DataFrame, column: str, file: Path) -> list[float]:
+    if column not in rows:
+        return []
+    cells = rows[column].dropna().drop_duplicates()
+    numbers = parse_numbers(cells, ReadOptions())[0]
+    spelled = [cell if pd.isna(number) else number for cell, number in zip(cells, numbers, strict=True)]
+    return [check_positive(f"{column} in {file}", value) for value in dict.fromkeys(spelled)]

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,23 +11,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.images import as_images
+from patchloom.data.images import as_images, open_image
 from patchloom.data.labels import one_per_case, one_spelling, typed
-from patchloom.data.paths import (
-    IMAGE_SUFFIXES,
-    TABLE_SUFFIXES,
-    PathLike,
-    are_paths,
-    class_folders,
-    find_files,
-    is_path,
-)
+from patchloom.data.paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, PathLike, are_paths, class_folders, find_files, is_path
 from patchloom.errors import InputError, listed
+from patchloom.feedback import note
 from patchloom.reading.files import read_table
-from patchloom.reading.labelled.masks import without_masks
 from patchloom.reading.options import find_column, require_column
 
 _PHOTO_NAME = re.compile("|".join(map(re.escape, IMAGE_SUFFIXES)).encode(), re.IGNORECASE)
+_MASK_WORDS = r"masks?|gt|ground[ _-]?truth|labels?|seg(mentations?)?|annotations?"
+_MASK_FOLDER = re.compile(_MASK_WORDS, re.IGNORECASE)
+_MASK_NAME = re.compile(rf"(.+?)[ _.-]+(?:{_MASK_WORDS})(?:[ _.-]?\d+)?|(?:{_MASK_WORDS})[ _.-]+(.+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ def _read(source: Sequence[PathLike], label: str | None, group: str | None) -> t
         return files, typed(labels).tolist(), None if column is None else typed(table[column]).tolist()
     if label or group:
         raise InputError("class folders have no columns; list the photos in a manifest with path, label and group")
-    folders = class_folders(without_masks(find_files(source, IMAGE_SUFFIXES)), source)
+    folders = class_folders(_without_masks(find_files(source, IMAGE_SUFFIXES)), source)
     if not folders:
         raise InputError(f"{first} has no labels: put the images in a folder per class, or list them in a manifest")
     return list(folders), list(folders.values()), None
@@ -122,3 +118,32 @@ def _digest(image: Any) -> str:
         return hashlib.sha256(b"".join(parts) + str(size).encode()).hexdigest()[:12]
     except OSError:  # reported when it is decoded
         return str(image)
+
+
+def _without_masks(files: list[Path]) -> list[Path]:
+    """A mask is named after a photo, or lies in a folder for masks, and shows only a few flat colours."""
+    stems, beside = Counter(file.stem for file in files), Counter(file.with_suffix("") for file in files)
+    kinds: dict[str, list[Path]] = {}
+    for file in files:
+        name = _MASK_NAME.fullmatch(file.stem)
+        if name and stems[name[1] or name[2]]:
+            kinds.setdefault("named", []).append(file)
+        elif stems[file.stem] > 1 and any(map(_MASK_FOLDER.fullmatch, file.parts[-4:-1])):
+            kinds.setdefault(f"in {file.parent}", []).append(file)
+        elif beside[file.with_suffix("")] > 1:
+            kinds.setdefault(f"beside {file.suffix}", []).append(file)
+    flat = [group for group in kinds.values() if all(map(_is_flat, group[:: 1 + len(group) // 5]))]
+    masks = {file for group in flat for file in group}
+    if len(masks) in (0, len(files)):
+        return files
+    note(f"{len(masks):,} masks are left out, such as {listed([min(masks)])}")
+    return [file for file in files if file not in masks]
+
+
+def _is_flat(file: Path) -> bool:
+    """Whether nearly every pixel is like its neighbour. A mask's edges may be soft."""
+    try:
+        pixels = np.asarray(open_image(file))
+    except InputError:  # reported when it is decoded
+        return False
+    return pixels.shape[1] > 1 and bool(np.mean(pixels[:, 1:] == pixels[:, :-1]) > 0.7)

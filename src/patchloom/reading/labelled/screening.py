@@ -25,9 +25,7 @@ def screened(data: Dataset, classes: bool) -> Dataset:
     asked = ReadOptions(channels=first.read_options.get("channels"))
     names = [name for name in data.recordings[0].main.names if not asked.names_channel(name)]
     copies = [name for name in names if _copies_label(data, name, classes)]
-    if not copies:
-        return data
-    if len(copies) == len(data.recordings[0].channels):  # nothing else could be meant as the input
+    if len(copies) in (0, len(data.recordings[0].channels)):  # if all do, nothing else could be meant as the input
         return data
     note(f"{listed(copies)} only repeats the label, so it is no input; to use it all the same, name it in channels")
     data.recordings = [recording.without(copies) for recording in data.recordings]
