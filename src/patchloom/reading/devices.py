@@ -58,11 +58,9 @@ def follow_each_other(cells: pd.DataFrame, names: list[str], instants: Any) -> b
     changes = np.flatnonzero(np.diff(codes_of(cells, names)))
     if not len(changes):
         return True
-    return (
-        instants is not None
-        and len(changes) < len(cells) / LEAST_RUN
-        and bool((instants[changes + 1] > instants[changes]).all())
-    )
+    if instants is None or len(changes) >= len(cells) / LEAST_RUN:
+        return False
+    return bool((instants[changes + 1] > instants[changes]).all())
 
 
 def unnamed_devices(

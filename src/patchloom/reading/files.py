@@ -82,9 +82,8 @@ def read_tables(path: Path, text_columns: Collection[str] = (), piece_bytes: int
     """One table, or with `piece_bytes` one for each piece of the file. `text_columns` (lower case) stay as written."""
     suffix = path.suffix.lower()
     if suffix in (".zip", ".gz", *IMAGE_SUFFIXES, *_TRACE_READERS):
-        raise InputError(
-            f"{path} is a {suffix} file, which is not read as a table; these are read: {listed(TABLE_SUFFIXES, 40)}"
-        )
+        known = listed(TABLE_SUFFIXES, 40)
+        raise InputError(f"{path} is a {suffix} file, which is not read as a table; these are read: {known}")
     if is_archive(path):
         raise InputError(f"{path} holds many cases, not one recording; use read_dataset")
     with naming(path):

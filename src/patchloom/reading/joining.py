@@ -54,13 +54,9 @@ def side_by_side(recordings: Sequence[Recording], prefixes: Sequence[str], sourc
 def _end_to_end(parts: list[Recording], source: str) -> Recording | None:
     """The parts as one log; None unless they have the same channels and their times do not overlap."""
     first = parts[0]
-    if not all(
-        len(part.tracks) == 1
-        and part.main.times is not None
-        and part.units == first.units
-        and (part.clock.origin is None) == (first.clock.origin is None)
-        for part in parts
-    ):
+    if any(len(part.tracks) > 1 or part.main.times is None or part.units != first.units for part in parts):
+        return None
+    if len({part.clock.origin is None for part in parts}) > 1:
         return None
     parts = sorted(parts, key=lambda part: part.clock.origin or part.main.seconds(np.array(0)))
     clock = replace(parts[0].clock, calendar=None, setbacks=())

@@ -28,16 +28,15 @@ class _Channel(NamedTuple):
     unit: str | None
 
 
-def long_recording(
-    table: Table, roles: Roles, instants: Instants, options: ReadOptions
-) -> tuple[Recording, np.ndarray]:
+def long_recording(roles: Roles, options: ReadOptions) -> tuple[Recording, np.ndarray]:
     """A recording with a track for each set of variables that share their times, and the main track's table rows."""
     assert roles.times is not None
-    source, (variables, account) = table.source, _variables(table, roles)
+    table, source, instants = roles.table, roles.table.source, roles.instants
+    variables, account = _variables(table, roles)
     clock = roles.times.clock(instants.sort_values() if isinstance(instants, pd.DatetimeIndex) else instants)
     seconds = instants if clock.origin is None else seconds_since(clock.origin, instants)
     variables = _spellings_joined(variables, seconds)
-    channels = _readings(table, roles, variables, options)
+    channels = _readings(roles, variables, options)
     for column in roles.channels:
         values = readings_in(table.cells, column, roles, options).values
         if (rows := _of_each_instant(values, seconds, len(variables))) is None:
@@ -72,10 +71,8 @@ def long_recording(
     return recording, ordered[list(together.values())[tracks.index(recording.main)][0]].rows
 
 
-def _readings(
-    table: Table, roles: Roles, variables: dict[str, np.ndarray], options: ReadOptions
-) -> dict[str, _Channel]:
-    channels = {}
+def _readings(roles: Roles, variables: dict[str, np.ndarray], options: ReadOptions) -> dict[str, _Channel]:
+    table, channels = roles.table, {}
     for column in roles.readings:
         numbers, words = readings_in(table.cells, column, roles, options), np.zeros(len(table), bool)
         numbers = numbers._replace(values=as_floats(numbers.values, table.source))

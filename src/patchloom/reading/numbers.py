@@ -98,11 +98,9 @@ def parse_numbers(column: pd.Series, options: ReadOptions) -> Numbers:
     numbers = pd.to_numeric(text, errors="coerce")
     # A blank cell has the code -1, which finds the entry added at the end.
     values, unread = numbers.to_numpy(np.float64, na_value=np.nan), (numbers.isna() & text.notna()).to_numpy()
-    return Numbers(
-        np.append(values, np.nan)[codes],
-        np.append(unread, False)[codes] if unread.any() else None,
-        units[codes] if units is not None and any(units) else None,
-    )
+    unread_cells = np.append(unread, False)[codes] if unread.any() else None
+    cell_units = units[codes] if units is not None and any(units) else None
+    return Numbers(np.append(values, np.nan)[codes], unread_cells, cell_units)
 
 
 def not_a_number(column: pd.Series, unread: np.ndarray, source: str) -> InputError:

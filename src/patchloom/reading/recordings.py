@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.paths import PathLike, are_paths, is_path
+from patchloom.data.paths import are_paths, is_path
 from patchloom.data.recording import Recording
 from patchloom.errors import InputError
 from patchloom.feedback import few_notes
@@ -44,7 +44,8 @@ def as_recording(data: Any, options: ReadOptions | None = None, source: str = "t
             raise InputError(f"the data holds {len(others) + 1:,} series by {options.series}; give the rows of one")
         return first
     if is_path(data):
-        return _read_path(data, options)
+        files = find_recordings(data)
+        return read_joined(files, options, str(data)) if len(files) > 1 else read_file(files[0], options)
     if is_table(data):
         return one_recording(as_table(data, source), options)
     if isinstance(data, dict):
@@ -81,11 +82,6 @@ def _each_series(data: Any, options: ReadOptions) -> list[Recording]:
             parts = table_parts(table, options, group=column, by_device=False)
             recordings += [replace(part.recording, series=part.group) for part in parts]
     return recordings
-
-
-def _read_path(path: PathLike, options: ReadOptions) -> Recording:
-    files = find_recordings(path)
-    return read_joined(files, options, str(path)) if len(files) > 1 else read_file(files[0], options)
 
 
 def read_file(path: Path, options: ReadOptions) -> Recording:

@@ -55,7 +55,8 @@ def table_parts(
     account.announce(table.source)
     build, parts = long_recording if roles.variable else wide_recording, []
     for value, subtable, rows in _split(table, [*filter(None, [group]), *devices]):
-        recording, kept = build(subtable, roles, None if roles.instants is None else roles.instants[rows], options)
+        instants = None if roles.instants is None else roles.instants[rows]
+        recording, kept = build(replace(roles, table=subtable, instants=instants), options)
         recording.account.announce(subtable.source)
         whole = replace(account, skipped=account.skipped + recording.account.skipped)
         whole = whole.with_fates(recording.account.columns)

@@ -9,14 +9,12 @@ from patchloom.reading.numbers import Numbers, bad_readings, mark_missing, not_a
 from patchloom.reading.options import ReadOptions
 from patchloom.reading.roles import Roles
 from patchloom.reading.table import Table
-from patchloom.reading.timing.clocks import Instants, counted, read_clock
+from patchloom.reading.timing.clocks import counted, read_clock
 
 
-def wide_recording(
-    table: Table, roles: Roles, instants: Instants, options: ReadOptions
-) -> tuple[Recording, np.ndarray | slice]:
+def wide_recording(roles: Roles, options: ReadOptions) -> tuple[Recording, np.ndarray | slice]:
     """The recording, and the rows of the table that it holds, in its order."""
-    source, units, columns = table.source, dict[str, str](), []
+    table, source, units, columns = roles.table, roles.table.source, dict[str, str](), []
     names = channel_names(table, roles, options)
     for name, new in names.items():
         numbers, unit = readings_in(table.cells, name, roles, options).in_one_unit(table.unit(name))
@@ -27,11 +25,10 @@ def wide_recording(
     values = _stacked(columns, table.from_file)
     mark_missing(values, list(names), options, source, table.from_file)
     values = as_samples(values, source)
-    times = roles.times
-    if times is None:
+    if roles.times is None:
         clock, order, rate = counted(table, values, options)
     else:
-        clock, order, rate = read_clock(table, times, instants, values, options)
+        clock, order, rate = read_clock(table, roles.times, roles.instants, values, options)
     track = Track(tuple(names.values()), order.values, rate, order.seconds)
     named = table.named or isinstance(options.channels, dict)
     return Recording((track,), clock, source, named, options.lasting(), units, account=order.account), order.rows

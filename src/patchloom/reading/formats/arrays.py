@@ -52,11 +52,9 @@ def _whole(path: Path) -> Table:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
         raise InputError(f"the arrays of {path} differ in length ({shapes}); use Recording.from_arrays")
     rate = next((arrays[name] for name in ("rate", "fs", "sample_rate") if name in arrays), None)
-    stated = Stated()
-    if rate is not None and rate.size == 1:
-        stated = Stated(rate=check_positive(f"the rate in {path}", rate.item()))
+    hertz = check_positive(f"the rate in {path}", rate.item()) if rate is not None and rate.size == 1 else None
     settings = tuple(Fate(name, "ignored", "it is a single value") for name, array in arrays.items() if array.size <= 1)
-    return as_table(pd.DataFrame(columns), str(path), True, stated, Account(settings))
+    return as_table(pd.DataFrame(columns), str(path), True, Stated(rate=hertz), Account(settings))
 
 
 def _columns(array: np.ndarray, source: str, rows: slice = slice(None)) -> np.ndarray:

@@ -256,8 +256,6 @@ def elapsed_seconds(column: pd.Series) -> np.ndarray:
 def ends_summer_time(stamp: pd.Timestamp) -> bool:
     """Whether some zone's wall clock shows this time twice."""
     moment = stamp.floor("s").to_pydatetime()
-    return any(
-        (zone.utcoffset(moment.replace(fold=0)) or timedelta())
-        > (zone.utcoffset(moment.replace(fold=1)) or timedelta())
-        for zone in map(ZoneInfo, _SUMMER_ZONES)
-    )
+    first, second = moment.replace(fold=0), moment.replace(fold=1)
+    zones = map(ZoneInfo, _SUMMER_ZONES)
+    return any((zone.utcoffset(first) or timedelta()) > (zone.utcoffset(second) or timedelta()) for zone in zones)
