@@ -46,21 +46,20 @@ class Times:
 
     @classmethod
     def learn(cls, table: Table, columns: TimeColumns, options: ReadOptions, live: bool = False) -> "Times":
-        times = cls(columns, meaning="a part of the date")
-        if (name := columns.parts.get("time")) is not None:
-            column = table.cells[name]
-            if (column := column.dropna() if column.hasnans else column).empty:
-                raise InputError(f"{table.source}: {name} is empty, so the rows have no time")
-            times = cls._of_column(table, column, columns, options, live)
+        if "time" in columns.parts:
+            times = cls._of_column(table, columns, options, live)
+        else:
+            times = cls(columns, meaning="a part of the date")
         if columns.finer:
             coarse = times.instants(table.cells.iloc[:100_000])
             times = replace(times, unit=_finer_unit(table, columns.finer, coarse))
         return times
 
     @classmethod
-    def _of_column(
-        cls, table: Table, column: pd.Series, columns: TimeColumns, options: ReadOptions, live: bool
-    ) -> "Times":
+    def _of_column(cls, table: Table, columns: TimeColumns, options: ReadOptions, live: bool) -> "Times":
+        column = table.cells[columns.parts["time"]]
+        if (column := column.dropna() if column.hasnans else column).empty:
+            raise InputError(f"{table.source}: {column.name} is empty, so the rows have no time")
         if column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype):
             return cls(columns, DateFormat("native"))
         if column.dtype.kind == "m":

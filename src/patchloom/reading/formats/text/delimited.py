@@ -55,11 +55,8 @@ class Dialect:
         else:  # positions count the columns that hold data
             kept = [at for at, kind in enumerate(header.kinds) if kind or cells.iloc[:, at].notna().any()]
             kept = [at for at in kept if at not in header.unused]
-            account = account.with_fates(
-                Fate(f"column {at + 1}", "ignored", "it holds settings" if at in header.unused else "it is empty")
-                for at in range(len(units))
-                if at not in kept
-            )
+            why = {at: "it holds settings" if at in header.unused else "it is empty" for at in range(len(units))}
+            account = account.with_fates(Fate(f"column {at + 1}", "ignored", why[at]) for at in why if at not in kept)
             cells, names, units = cells.iloc[:, kept], list(range(len(kept))), [units[at] for at in kept]
         cells.columns = names
         named_units = {str(name): unit for name, unit in zip(names, units, strict=True) if unit}
@@ -264,11 +261,8 @@ def _rows(
         content = _unpadded(content[start:end].decode(errors="replace")).encode()
         start, end = 0, len(content)
     columns, odd = [str(index) for index in range(len(header.kinds))], list[Skipped]()
-    as_text = [
-        column
-        for index, (column, name) in enumerate(zip(columns, header.names or columns, strict=True))
-        if header.kinds[index] == "date" or name.casefold() in text_columns or index in header.unused
-    ]
+    stated = {at for at, name in enumerate(header.names or columns) if name.casefold() in text_columns}
+    as_text = [str(at) for at, kind in enumerate(header.kinds) if kind == "date" or at in stated or at in header.unused]
 
     def on_odd_row(row: arrow_csv.InvalidRow) -> str:
         if not row.text.strip(f' \t"{delimiter}'):
