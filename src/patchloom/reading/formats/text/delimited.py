@@ -261,8 +261,9 @@ def _rows(
         content = _unpadded(content[start:end].decode(errors="replace")).encode()
         start, end = 0, len(content)
     columns, odd = [str(index) for index in range(len(header.kinds))], list[Skipped]()
-    stated = {at for at, name in enumerate(header.names or columns) if name.casefold() in text_columns}
-    as_text = [str(at) for at, kind in enumerate(header.kinds) if kind == "date" or at in stated or at in header.unused]
+    described = enumerate(zip(header.kinds, header.names or columns, strict=True))
+    textual = (at for at, (kind, name) in described if kind == "date" or name.casefold() in text_columns)
+    as_text = [columns[at] for at in (*textual, *header.unused)]
 
     def on_odd_row(row: arrow_csv.InvalidRow) -> str:
         if not row.text.strip(f' \t"{delimiter}'):
