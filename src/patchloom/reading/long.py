@@ -48,7 +48,8 @@ def long_recording(roles: Roles, options: ReadOptions) -> tuple[Recording, np.nd
     chosen = options.choose(list(channels), usable, source, required=False)
     if not chosen:
         raise InputError(f"{source} holds no samples")
-    for name in (name for name in variables if name in channels and name not in chosen):
+    left_out = [name for name in variables if name in channels and name not in chosen]
+    for name in sorted(left_out, key=is_identifier):  # ids last, since the first decides whether there is a note
         asked = name in usable or options.channels is not None
         why = "channels or exclude leave their variable out" if asked else "their variable is an id, or has no numbers"
         account = account.skipping(len(variables[name]), why, name, expected=asked or is_identifier(name))
