@@ -8,7 +8,7 @@ import numpy as np
 from patchloom.data.clock import Clock
 from patchloom.data.lengths import describe_duration, describe_rate
 from patchloom.data.recording import Recording, Track
-from patchloom.data.resampling import Interpolator, Resampler
+from patchloom.data.resampling import Interpolator, Resampler, Samples
 from patchloom.errors import check_memory
 from patchloom.feedback import note
 from patchloom.store.state import State, nested, part
@@ -81,11 +81,6 @@ def same_rate(first: float, second: float, doubt: float = 0.0) -> bool:
     return abs(first / second - 1) <= RATE_TOLERANCE + doubt
 
 
-def skips_of(intervals: np.ndarray) -> np.ndarray:
-    """Round intervals, in samples, one by one, so that a drifting clock neither drops nor invents a sample."""
-    return np.where(intervals > GAP_STEPS, np.round(intervals.clip(max=2**53)), 1).astype(np.int64)
-
-
 def is_irregular(times: np.ndarray | None, rate: float | None) -> bool:
     """Whether samples come too close together for each to stand for one tick."""
     if times is None or rate is None or len(times) < 2:
@@ -121,9 +116,7 @@ class Gridder:
         self.last: float | None = None  # the time of the last sample
         self.count, self.gaps = 0, np.empty(0)  # the samples so far, and the seconds of each gap in the last ones
 
-    def push(
-        self, values: np.ndarray, times: np.ndarray | None, last: bool = False
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    def push(self, values: np.ndarray, times: np.ndarray | None, last: bool = False) -> Samples:
         """The (..., time) values that these complete, with their seconds if they carry any."""
         first, self.count, self.gaps = self.count, self.count + values.shape[-1], self.gaps[:0]
         if self.interpolator is not None:
@@ -146,7 +139,10 @@ class Gridder:
         # The previous sample is put in front, since a gap may follow it.
         values = np.concatenate([values[..., :1], values], -1)
         times = np.append(times[0] if before is None else before, times)
-        values, times = open_gaps(values, times, skips_of(intervals * self.rate), self.rate, self.longest_gap)
+        # Intervals are rounded one by one, so that a drifting clock neither drops nor invents a sample.
+        steps = intervals * self.rate
+        skips = np.where(steps > GAP_STEPS, np.round(steps.clip(max=2**53)), 1).astype(np.int64)
+        values, times = open_gaps(values, times, skips, self.rate, self.longest_gap)
         return values[..., 1:], times[1:]
 
     def state(self) -> State:
@@ -192,9 +188,7 @@ def _stack(blocks: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.pad(b, ((0, 0), (0, length - b.shape[1])), constant_values=np.nan) for b in blocks])
 
 
-def _regular(
-    recording: Recording, track: Track, rate: float, longest_gap: int, method: str
-) -> tuple[np.ndarray, np.ndarray | None]:
+def _regular(recording: Recording, track: Track, rate: float, longest_gap: int, method: str) -> Samples:
     values, times, source_rate, origin = track.values, track.times, track.rate or rate, None
     irregular, source = is_irregular(times, source_rate), recording.source
     if method == "hold" and track is not recording.main:  # its last reading stands until the recording ends

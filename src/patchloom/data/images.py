@@ -26,9 +26,7 @@ def as_images(images: Any) -> list[Any]:
     """One entry for each image in a file, a folder, a glob, an array or a list. Nothing is decoded."""
     if isinstance(images, str | os.PathLike):
         return list(find_files(images, IMAGE_SUFFIXES))
-    if isinstance(images, Image.Image):
-        return [images]
-    if hasattr(images, "ndim") and images.ndim in (2, 3):
+    if isinstance(images, Image.Image) or getattr(images, "ndim", None) in (2, 3):
         return [images]
     try:
         return list(images)
@@ -73,10 +71,8 @@ def _eight_bits(pixels: np.ndarray) -> np.ndarray:
     white = 1 if pixels.dtype.kind in "bf" else 65_535 if pixels.dtype.name == "uint16" else 255
     low, high = float(pixels.min()), float(pixels.max())
     if not (low >= -1e-6 and high <= white + 1e-6):
-        raise InputError(
-            f"a {pixels.dtype} image must lie between 0 and {white}, but spans {low:.4g} to {high:.4g}; "
-            "scale it, or pass uint8"
-        )
+        rule = f"a {pixels.dtype} image must lie between 0 and {white}"
+        raise InputError(f"{rule}, but spans {low:.4g} to {high:.4g}; scale it, or pass uint8")
     return np.round(pixels * np.float32(255 / white)).astype(np.uint8)
 
 

@@ -100,7 +100,5 @@ def subtract(segments: pd.DataFrame, removed: pd.DataFrame, margins: np.ndarray 
     counts = (np.searchsorted(free_start, np.maximum(end, start + 1)) - first).clip(min=0)
     rows = np.repeat(np.arange(len(segments)), counts)
     free = first[rows] + np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
-    return segments.iloc[rows].assign(
-        start=np.maximum(start[rows], free_start[free]) - base[rows],
-        end=np.minimum(end[rows], free_end[free]) - base[rows],
-    )
+    start, end = np.maximum(start[rows], free_start[free]), np.minimum(end[rows], free_end[free])
+    return segments.iloc[rows].assign(start=start - base[rows], end=end - base[rows])

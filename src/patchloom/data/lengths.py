@@ -7,25 +7,10 @@ from patchloom.errors import InputError, check_positive
 
 Length = int | str
 
-SECONDS = {
-    "ns": 1e-9,
-    "us": 1e-6,
-    "µs": 1e-6,
-    "μs": 1e-6,
-    "ms": 1e-3,
-    "s": 1.0,
-    "sec": 1.0,
-    "second": 1.0,
-    "min": 60.0,
-    "minute": 60.0,
-    "h": 3600.0,
-    "hr": 3600.0,
-    "hour": 3600.0,
-    "d": 86_400.0,
-    "day": 86_400.0,
-    "w": 604_800.0,
-    "week": 604_800.0,
-}
+SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86_400.0, "w": 604_800.0}
+_SYNONYMS = {"sec": "s", "second": "s", "minute": "min", "hr": "h", "hour": "h", "day": "d", "week": "w"}
+SECONDS |= {name: SECONDS[unit] for name, unit in _SYNONYMS.items()}
+SECONDS |= {"µs": 1e-6, "μs": 1e-6}  # the micro sign, and the Greek letter
 _SPELLED = {"msec": "ms", "milli": "ms", "usec": "us", "µsec": "us", "micro": "us", "nsec": "ns", "nano": "ns"}
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*([^\W\d]*)\s*", re.IGNORECASE)
 
@@ -53,9 +38,8 @@ def to_samples(name: str, length: Length | float, rate: float | None, rpm: float
     if (match and not match[2]) or (isinstance(length, Real) and not isinstance(length, bool)):
         count = float(match[1] if match else length)
         if count < 1 or not count.is_integer():
-            raise InputError(
-                f"{name} is {length}, but samples are counted from 1 in whole numbers; a duration is '2.5s'"
-            )
+            rule = "samples are counted from 1 in whole numbers; a duration is '2.5s'"
+            raise InputError(f"{name} is {length}, but {rule}")
         return int(count)
 
     if match and match[2].lower() in ("rev", "revs"):
@@ -65,10 +49,8 @@ def to_samples(name: str, length: Length | float, rate: float | None, rpm: float
     else:
         seconds = duration_seconds(length) if isinstance(length, str) else None
     if seconds is None:
-        raise InputError(
-            f"{name} is {length!r}; give samples (256), a duration in us, ms, s, min, h, d or w ('2.56s'), "
-            "or revolutions ('0.25rev')"
-        )
+        forms = "samples (256), a duration in us, ms, s, min, h, d or w ('2.56s'), or revolutions ('0.25rev')"
+        raise InputError(f"{name} is {length!r}; give {forms}")
     if rate is None:
         raise InputError(f"{name} is {length!r}, but the data has no sampling rate: give rate in Hz")
     if not 0.5 < seconds * rate < 2**62:

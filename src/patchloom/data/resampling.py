@@ -7,6 +7,8 @@ import numpy as np
 from patchloom.data.lengths import describe_rate
 from patchloom.errors import InputError, check_memory
 
+Samples = tuple[np.ndarray, np.ndarray | None]  # (..., time) values, and their seconds if they carry any
+
 _MOST_UP, _MOST_DOWN = 10_000, 250_000  # the filter grows with the ratio
 _LOBES = 10  # on each side of the anti-alias filter, in samples of the lower rate
 
@@ -21,10 +23,8 @@ class Resampler:
         from scipy.signal import firwin
 
         if not 1 / _MOST_DOWN <= wanted / rate <= _MOST_UP:
-            raise InputError(
-                f"the data has {describe_rate(rate)}, too far from {describe_rate(wanted)} to resample; check its "
-                "times and their unit, or give rate"
-            )
+            mismatch = f"the data has {describe_rate(rate)}, too far from {describe_rate(wanted)} to resample"
+            raise InputError(f"{mismatch}; check its times and their unit, or give rate")
         low, high = sorted((rate, wanted))
         few, many = Fraction(low / high).limit_denominator(max(1000, int(4 * high / low))).as_integer_ratio()
         self.rate = rate
@@ -38,9 +38,7 @@ class Resampler:
         self.first, self.made = -self.margin, 0  # the number of the oldest sample kept, and of the next output
         self.kept: dict[str, np.ndarray] = {}
 
-    def push(
-        self, values: np.ndarray, times: np.ndarray | None = None, last: bool = False
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    def push(self, values: np.ndarray, times: np.ndarray | None = None, last: bool = False) -> Samples:
         """The outputs that these samples complete, and their times. `last` takes the signal to end here."""
         from scipy.signal import upfirdn
 
@@ -131,6 +129,5 @@ class Interpolator:
         return {"place": np.array([self.origin, self.made]), **self.kept} if self.kept else {}
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
-        if state:
-            self.kept = dict(state)
-            self.origin, self.made = self.kept.pop("place").tolist()
+        self.kept = dict(state)
+        self.origin, self.made = self.kept.pop("place").tolist()

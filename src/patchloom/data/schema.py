@@ -49,30 +49,22 @@ class Schema:
                 f"{first.source} holds events, which only a classifier or a regressor takes, as bins or events"
             )
         rate = common_rate(recordings, lowest)
-        if rate and (
-            unknown := [recording.source for recording in recordings if not recording.rate and len(recording) > 1]
-        ):
+        unknown = [recording.source for recording in recordings if not recording.rate and len(recording) > 1]
+        if rate and unknown:
             raise InputError(f"{listed(unknown, 3)} has no sampling rate, though other recordings do; give rate")
         slow = cadences(recordings, first.channels, rate) if native else []
-        return cls(
-            first.channels, first.named, rate, dict(first.read_options), units=list(first.units.values()), slow=slow
-        )
+        units = list(first.units.values())
+        return cls(first.channels, first.named, rate, dict(first.read_options), units=units, slow=slow)
 
     def name_odd_ones(self, recordings: Sequence[Recording]) -> None:
         """Note the training recordings that have more channels than the model, or a lower rate."""
         known = set(map(name_key, self.channels))
-        extra = {
-            name: recording.source
-            for recording in recordings
-            if recording.named
-            for name in recording.channels
-            if name_key(name) not in known
-        }
+        named = [recording for recording in recordings if recording.named]
+        extra = {name: each.source for each in named for name in each.channels if name_key(name) not in known}
         if extra and self.named:
             note(f"{listed(extra)} is left out, since only some files have it, such as {next(iter(extra.values()))}")
-        if self.rate and (
-            slow := [recording.source for recording in recordings if (recording.rate or np.inf) < 0.9 * self.rate]
-        ):
+        slow = [each.source for each in recordings if (each.rate or np.inf) < 0.9 * (self.rate or 0)]
+        if self.rate and slow:
             note(f"{listed(slow, 5)} is slower than most files, and is brought up to {describe_rate(self.rate)}")
 
     @property
@@ -119,9 +111,8 @@ class Schema:
         names = self.match(recording)
         fast = recording
         if self.slow or names != recording.channels:
-            fast = recording.without(
-                set(recording.channels) - set(names) | {names[channel] for channel, _, _ in self.slow}
-            )
+            slow = {names[cadence.channel] for cadence in self.slow}
+            fast = recording.without(set(recording.channels) - set(names) | slow)
         if self.rate is None and recording.rate and self.mean:
             note(f"the model was fitted with no sampling rate, so it cannot check {describe_rate(recording.rate)}")
         signal = on_grid(fast, self.rate or recording.rate, longest_gap, self.method)
@@ -136,11 +127,8 @@ class Schema:
         if names != self.channels or recording.stated_units:
             scale, offset = self.conversions(recording)
             values = values * scale[:, None] + offset[:, None] if (scale != 1).any() or offset.any() else values
-        return (
-            replace(signal, values=values, recording=recording)
-            if values is not signal.values or fast is not recording
-            else signal
-        )
+        unchanged = values is signal.values and fast is recording
+        return signal if unchanged else replace(signal, values=values, recording=recording)
 
     def match(self, recording: Recording) -> list[str]:
         """The recording's name for each of the model's channels."""
@@ -185,19 +173,16 @@ class Schema:
             now, then = np.array([mean[index], std[index]]), np.array([self.mean[index], self.std[index]])
             factor = np.hypot(*now) / (np.hypot(*then) or np.nan)
             # Another unit scales the level and its variation alike. So does a fault, in a signal with no level.
-            scaled = (
-                not 1 / 6 < factor < 6
-                and abs(then[0]) > 2 * then[1]
-                and 0.5 < now[1] / factor / (then[1] or np.nan) < 2
-            )
-            if scaled or (not only_units and np.hypot(now[0] - then[0], now[1]) > 6 * self.scale[index]):
-                advice = (
-                    "check its unit" if scaled else "its unit or axis may differ, or the model has seen nothing like it"
-                )
-                notes.append(
-                    f"{name} is about {now[0]:.3g} ± {now[1]:.3g}, but was {then[0]:.3g} ± {then[1]:.3g} in "
-                    f"training: {advice}"
-                )
+            has_level = abs(then[0]) > 2 * then[1]
+            scaled = not 1 / 6 < factor < 6 and has_level and 0.5 < now[1] / factor / (then[1] or np.nan) < 2
+            if scaled:
+                advice = "check its unit"
+            elif not only_units and np.hypot(now[0] - then[0], now[1]) > 6 * self.scale[index]:
+                advice = "its unit or axis may differ, or the model has seen nothing like it"
+            else:
+                continue
+            found, usual = f"{now[0]:.3g} ± {now[1]:.3g}", f"{then[0]:.3g} ± {then[1]:.3g}"
+            notes.append(f"{name} is about {found}, but was {usual} in training: {advice}")
         for message in notes[:_MOST_NOTES]:
             note(message)
         if len(notes) > _MOST_NOTES:

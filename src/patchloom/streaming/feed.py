@@ -12,6 +12,7 @@ from patchloom.data.grid import Gridder, same_rate
 from patchloom.data.holding import Holder
 from patchloom.data.lengths import describe_rate
 from patchloom.data.recording import Recording, real_array
+from patchloom.data.resampling import Samples
 from patchloom.data.schema import Schema
 from patchloom.data.units import name_key
 from patchloom.errors import InputError
@@ -22,8 +23,6 @@ from patchloom.reading.table import Stated, Table, as_table, is_table
 from patchloom.store.state import State, as_array, nested, part
 from patchloom.streaming.parsing import SOURCE, ChunkParser
 from patchloom.streaming.reorder import Reorderer
-
-Samples = tuple[np.ndarray, np.ndarray | None]  # (streams, channels, time), and their seconds if they carry any
 
 _TROUBLES = {
     "malformed": "rows or lines could not be read, and were skipped",
@@ -40,8 +39,8 @@ _TROUBLES = {
 class Feed:
     """Prepares chunks for a model the way a file is prepared, and returns each sample once it can no longer change.
 
-    `count` is the number of streams that run in step. `text` says that the tables were read from text.
-    `first_rows` is how many rows of a large file its columns and clock are learned from.
+    Values are (streams, channels, time). `count` is the number of streams that run in step. `text` says that the
+    tables were read from text. `first_rows` is how many rows of a large file its columns and clock are learned from.
     """
 
     def __init__(
@@ -117,7 +116,7 @@ class Feed:
         if parser.times and self._grid.count:
             raise InputError("this stream began with arrays, so it cannot place timed rows; leave out the time column")
         self._first, self._clock, self.rate = table, parser.clock, self.schema.rate or parser.rate
-        return self._start(parser) if settled else self._nothing
+        return self._start(parser, table) if settled else self._nothing
 
     def _learn(self, first: Table, last: bool = False) -> tuple[ChunkParser, bool]:
         return ChunkParser.learn(first, self.schema, self.options, self.text, self.first_rows, last)
@@ -125,7 +124,7 @@ class Feed:
     def _flush(self) -> Samples:
         parts = []
         if self._parser is None and self._first is not None:
-            parts.append(self._start(self._learn(self._first, last=True)[0]))
+            parts.append(self._start(self._learn(self._first, last=True)[0], self._first))
         if self._order is not None:
             parts.append(self._timed(np.empty(0), self._nothing[0][0], last=True))
         else:
@@ -143,9 +142,8 @@ class Feed:
         expected = (channels,) if self.count is None else (self.count, channels)
         if values.shape[:-1] != expected:
             axes = "(channels, time)" if self.count is None else "(streams, channels, time)"
-            raise InputError(
-                f"a chunk must have shape {axes} = ({', '.join(map(str, expected))}, n), got {values.shape}"
-            )
+            sizes = ", ".join(map(str, expected))
+            raise InputError(f"a chunk must have shape {axes} = ({sizes}, n), got {values.shape}")
         if self.options.missing is not None:
             mark_missing(values := values.copy(), self.schema.channels, self.options, SOURCE, from_file=False)
         return values[None] if self.count is None else values
@@ -188,17 +186,13 @@ class Feed:
         if parser.times:
             self._order = Reorderer(parser.ticking, parser.tick, len(parser.columns), self.tally)
 
-    def _start(self, parser: ChunkParser) -> Samples:
-        assert self._first is not None
-        first = self._first
+    def _start(self, parser: ChunkParser, first: Table) -> Samples:
         self._adopt(parser)
         return self._rows(first)
 
     def _rows(self, table: Table) -> Samples:
         assert self._parser is not None
-        values, seconds, malformed, unread = self._parser.read(table)
-        self.tally.add("malformed", malformed + sum(skip.rows for skip in table.account.skipped if not skip.expected))
-        self.tally.add("unread", unread)
+        values, seconds = self._parser.read(table, self.tally)
         values = self._finite(values)
         return self._untimed(values[None]) if seconds is None else self._timed(seconds, values)
 

@@ -135,14 +135,11 @@ class LineReader:
             misfits.update([row.number] if holds_numbers(row.text[:500]) else [])
             return "skip"
 
-        cells = arrow_csv.read_csv(
-            pa.py_buffer(body),
-            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(body) + 1),
-            arrow_csv.ParseOptions(delimiter=dialect.delimiter, invalid_row_handler=on_odd_row),
-            arrow_csv.ConvertOptions(
-                column_types=dates, null_values=NOT_AVAILABLE, decimal_point=dialect.marks.decimal
-            ),
-        )
+        read = arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(body) + 1)
+        parse = arrow_csv.ParseOptions(delimiter=dialect.delimiter, invalid_row_handler=on_odd_row)
+        decimal = dialect.marks.decimal
+        convert = arrow_csv.ConvertOptions(column_types=dates, null_values=NOT_AVAILABLE, decimal_point=decimal)
+        cells = arrow_csv.read_csv(pa.py_buffer(body), read, parse, convert)
         self._on_malformed(len(lines) - len(cells))
         run = next((count for count in range(len(rows)) if len(rows) - count not in misfits), None)  # at the end
         self._misfits = self._misfits + len(rows) if run is None else run

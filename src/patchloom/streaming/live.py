@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 
 from patchloom.data.grid import Timeline
+from patchloom.data.resampling import Samples
 from patchloom.data.watch import STATES, SensorWatch
 from patchloom.errors import InputError
 from patchloom.feedback import Tally, note
 from patchloom.runtime.scanning import Scanner
 from patchloom.store.migrations import STATE_FORMAT, upgraded_stream
 from patchloom.store.state import State, nested, part, write_state
-from patchloom.streaming.feed import Feed, Samples
+from patchloom.streaming.feed import Feed
 
 _CHECKED_SAMPLES = 64  # this many first samples are compared with the training data
 _MOST_EVENTS = 1000  # older events are dropped if nobody takes them

@@ -14,6 +14,7 @@ from patchloom.errors import MAX_LINE_BYTES, InputError
 from patchloom.feedback import Tally, note
 
 _FORM = "mqtt://[user[:password]@]host[:port]/topic, or mqtts:// for TLS"
+_ESCAPES = "write / ? @ in a password or topic as %2F %3F %40"
 _PATIENCE = 10  # seconds, for the broker's first answer
 _SESSION = 3600  # seconds for which the broker keeps messages while the connection is down
 _QUEUE_BYTES = 64 * 2**20
@@ -23,7 +24,6 @@ _TROUBLES = {
     "large": "messages were over 16 MiB, and were skipped",
     "lost": "times the connection to the broker was lost; it is made again as soon as it can be",
 }
-
 
 Receipt = tuple[int, int]  # the broker's number for a message, and a checksum
 
@@ -63,9 +63,7 @@ class Subscription:
             if parts.scheme not in ("mqtt", "mqtts") or not host or not has_topic:
                 raise ValueError
         except (ValueError, KeyError):
-            raise InputError(
-                f"the MQTT URL must be {_FORM}; write / ? @ in a password or topic as %2F %3F %40"
-            ) from None
+            raise InputError(f"the MQTT URL must be {_FORM}; {_ESCAPES}") from None
         self.topic, self.broker, self.tally = unquote(parts.path[1:]), f"{host}:{port}", Tally(_TROUBLES)
         self._messages, self._room = deque[_Message](), queue_bytes
         session = session or {}
@@ -79,12 +77,8 @@ class Subscription:
         self._refusal: str | None = None
         self._lasting, self._closing = client_id is not None, False
 
-        self._client = client = mqtt.Client(
-            mqtt.CallbackAPIVersion.VERSION2,
-            client_id or f"patchloom-{secrets.token_hex(6)}",
-            protocol=mqtt.MQTTv5,
-            manual_ack=self._lasting,
-        )
+        name, callbacks = client_id or f"patchloom-{secrets.token_hex(6)}", mqtt.CallbackAPIVersion.VERSION2
+        self._client = client = mqtt.Client(callbacks, name, protocol=mqtt.MQTTv5, manual_ack=self._lasting)
         if parts.username:
             password = os.environ.get("PATCHLOOM_MQTT_PASSWORD") if parts.password is None else unquote(parts.password)
             client.username_pw_set(unquote(parts.username), password)

@@ -10,10 +10,11 @@ from patchloom.data.clock import Clock
 from patchloom.data.grid import is_irregular, same_rate
 from patchloom.data.labels import label_key
 from patchloom.data.recording import Recording, Track
+from patchloom.data.resampling import Samples
 from patchloom.data.schema import Schema
 from patchloom.data.units import name_key, required_conversion
 from patchloom.errors import InputError, listed
-from patchloom.feedback import collected_notes
+from patchloom.feedback import Tally, collected_notes
 from patchloom.reading.devices import follow_each_other
 from patchloom.reading.numbers import mark_missing, sentinels_below
 from patchloom.reading.options import ReadOptions, find_column
@@ -28,13 +29,6 @@ SOURCE = "the stream"
 _FIRST_ROWS = 64  # enough to learn the columns and the clock, unless the timestamps are very coarse
 _FEW_ROWS = 8  # enough if the clock is steady at the expected rate
 _MOST_ROWS = 2**18
-
-
-class Rows(NamedTuple):
-    values: np.ndarray  # (channels, time), in the model's order and units
-    seconds: np.ndarray | None  # as written
-    malformed: int  # rows that were skipped
-    unread: int  # cells that are missing since they held no number
 
 
 class _Columns(NamedTuple):
@@ -187,7 +181,8 @@ class ChunkParser:
                 channel[channel == sentinel] = np.nan
         return values * found.scale[:, None] + found.offset[:, None], unread
 
-    def read(self, table: Table) -> Rows:
+    def read(self, table: Table, tally: Tally) -> Samples:
+        """The (channels, time) values in the model's order and units, and their seconds as written."""
         (values, unread), renamed = self._values(table), self._columns_of(table).renamed
         cells = table.cells.rename(columns=renamed) if renamed else table.cells
         seconds, usable = None, ~unread.all(0) if len(values) > 1 else np.ones(len(table), bool)
@@ -201,7 +196,10 @@ class ChunkParser:
                 seconds, self.lead = refined(seconds, finer[usable], self.lead)
         if self.devices:
             self._check_one_device(replace(table, cells=cells[usable]), seconds)
-        return Rows(values[:, usable], seconds, int((~usable).sum()), int(unread[:, usable].sum()))
+        skipped = sum(skip.rows for skip in table.account.skipped if not skip.expected)
+        tally.add("malformed", int((~usable).sum()) + skipped)
+        tally.add("unread", int(unread[:, usable].sum()))
+        return values[:, usable], seconds
 
     def _check_one_device(self, table: Table, seconds: np.ndarray | None) -> None:
         """A device may take over from another, but two must not send side by side."""

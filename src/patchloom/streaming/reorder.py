@@ -11,6 +11,7 @@ from patchloom.store.state import State
 
 _REMEMBERED = 2048  # rows kept in the history, to recognise those that are sent again
 _SETBACKS = 16  # how many of the latest are kept, since waiting rows may still need them
+_SAVED_ARRAYS = ("previous", "open_tick", "waiting", "behind", "history")
 
 
 class Reorderer:
@@ -177,16 +178,15 @@ class Reorderer:
 
     def state(self) -> State:
         last = np.nan if self.last is None else self.last
-        return {
-            "numbers": np.array([last, self.lead, self.sent, self.replaying, self.tick_before]),
-            "setbacks": np.array(self.clock.setbacks).reshape(-1, 2),
-        } | {name: getattr(self, name) for name in ("previous", "open_tick", "waiting", "behind", "history")}
+        numbers = np.array([last, self.lead, self.sent, self.replaying, self.tick_before])
+        arrays = {name: getattr(self, name) for name in _SAVED_ARRAYS}
+        return {"numbers": numbers, "setbacks": np.array(self.clock.setbacks).reshape(-1, 2), **arrays}
 
     def restore(self, state: State) -> None:
         last, self.lead, sent, replaying, self.tick_before = state["numbers"].tolist()
         self.last, self.sent, self.replaying = None if np.isnan(last) else last, int(sent), bool(replaying)
         self.clock = replace(self.clock, setbacks=tuple(map(tuple, state["setbacks"].tolist())))
-        for name in ("previous", "open_tick", "waiting", "behind", "history"):
+        for name in _SAVED_ARRAYS:
             setattr(self, name, state[name].copy())
 
 
