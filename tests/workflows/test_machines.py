@@ -20,13 +20,13 @@ from patchloom.training import team
 DYING = """
 import os, signal
 from patchloom.cli import main
-from patchloom.training import stages
-stages._LEAST_SECONDS, stages._PATIENCE, keep = 0, 0, stages.Stage.keep
+from patchloom.training import team
+team._LEAST_SECONDS, team._PATIENCE, keep = 0, 0, team.Stage.keep
 def dying(stage, tensors, place):
     if (stage._team.stages, stage._team.rank, place[0], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (2, 1, 200, "0"):
         os.kill(os.getpid(), signal.SIGKILL)
     keep(stage, tensors, place)
-stages.Stage.keep = dying
+team.Stage.keep = dying
 main()
 """
 

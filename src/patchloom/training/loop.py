@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,13 +13,13 @@ from torch.optim.adamw import adamw
 
 from patchloom.errors import InputError
 from patchloom.feedback import note, progress_bar
-from patchloom.training.stages import Stage
-from patchloom.training.team import current_team
+from patchloom.training.team import Stage, current_team
 
 Network = TypeVar("Network", bound=nn.Module)
 
 _WARM_UP = 0.1
 _LEAST_STEPS = 300  # below these, a larger batch does not make up for fewer steps
+_ADAMW: dict[str, Any] = {"beta1": 0.9, "beta2": 0.98, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
 
 
 @dataclass(frozen=True)
@@ -121,12 +121,8 @@ class _AdamW:
     def __init__(self, network: nn.Module, weight_decay: float) -> None:
         self.parameters = list(network.parameters())
         self.weights, self.weight_decay = _flatten(network), weight_decay
-        self.moments = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
-        self.count = self.weights.new_zeros(())
-
-    @property
-    def state(self) -> dict[str, Tensor]:
-        return {"weights": self.weights, "first": self.moments[0], "second": self.moments[1], "count": self.count}
+        self.state = {name: torch.zeros_like(self.weights) for name in ("first", "second")}  # the moments
+        self.state |= {"weights": self.weights, "count": self.weights.new_zeros(())}
 
     def gradients(self, loss: Tensor) -> Sequence[Tensor]:
         return torch.autograd.grad(loss, self.parameters, allow_unused=True, materialize_grads=True)
@@ -134,19 +130,6 @@ class _AdamW:
     def step(self, gradients: Sequence[Tensor], learning_rate: float) -> None:
         gradient = torch.cat([part.reshape(-1) for part in gradients])
         gradient /= gradient.norm().clamp(min=1)
-        adamw(
-            [self.weights],
-            [gradient],
-            [self.moments[0]],
-            [self.moments[1]],
-            [],
-            [self.count],
-            fused=True,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.98,
-            lr=learning_rate,
-            weight_decay=self.weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )
+        first, second, count = self.state["first"], self.state["second"], self.state["count"]
+        tensors = [self.weights], [gradient], [first], [second], list[Tensor](), [count]
+        adamw(*tensors, lr=learning_rate, weight_decay=self.weight_decay, **_ADAMW)
