@@ -17,9 +17,8 @@ from patchloom import InputError, nn
 from patchloom.data.images import preprocess
 from patchloom.nn.int8 import measure_ranges, to_int8
 from patchloom.runtime import graphs
-from patchloom.vision.agreement import Agreement, chances_of_change
 from patchloom.vision.model import ImageModel
-from patchloom.vision.optimizing import in_int8
+from patchloom.vision.optimizing import Agreement, chances_of_change, in_int8
 from patchloom.vision.runner import margins
 
 TIMM = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k"

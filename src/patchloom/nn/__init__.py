@@ -10,11 +10,9 @@ from patchloom.nn.patchtst import PatchTST
 from patchloom.nn.positions import SensorPositions, TimePositions
 from patchloom.nn.tokenizers.adaptive import AdaptiveTokenizer
 from patchloom.nn.tokenizers.events import BinTokenizer, EventTokenizer
-from patchloom.nn.tokenizers.features import FeatureTokenizer
+from patchloom.nn.tokenizers.features import FeatureTokenizer, MultiRateTokenizer
 from patchloom.nn.tokenizers.image import ImageTokenizer
-from patchloom.nn.tokenizers.rates import MultiRateTokenizer
-from patchloom.nn.tokenizers.signal import ConvTokenizer, LinearTokenizer
-from patchloom.nn.tokenizers.values import ValueTokenizer
+from patchloom.nn.tokenizers.signal import ConvTokenizer, LinearTokenizer, ValueTokenizer
 from patchloom.nn.tokenizers.weights import WeightTokenizer, WeightTransformer
 from patchloom.nn.tokens import Tokens
 from patchloom.nn.vit import ViT

@@ -1,6 +1,7 @@
 """Linear layers in 8-bit integers. A model keeps its float weights, and only its inputs' ranges are stored."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -60,13 +61,10 @@ def measure_ranges(network: nn.Module, run: Callable[[], object]) -> dict[str, T
         sides = (1.2 * side.clamp(min=abs(float(side.quantile(0.95))) + 1e-12) for side in (mean - low, high - mean))
         ranges[names[linear]] = torch.stack([mean, *sides])
 
-    hooks = [linear.register_forward_pre_hook(on_input) for linear in names]
-    try:
-        with torch.no_grad():
-            run()
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with torch.no_grad(), ExitStack() as hooks:
+        for linear in names:
+            hooks.enter_context(linear.register_forward_pre_hook(on_input))
+        run()
     return ranges
 
 

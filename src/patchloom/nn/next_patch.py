@@ -80,8 +80,8 @@ class NextPatchTransformer(nn.Module):
         else:
             tokens = self.shape.project(standard.unsqueeze(-2)) + self.summary(summary)
             filled = None if mask is None else mask.any(-1)
-        if self.fused == 1 and source is None:
-            source = torch.arange(x.shape[1], device=x.device).unsqueeze(-1)
+            if source is None:
+                source = torch.arange(x.shape[1], device=x.device).unsqueeze(-1)
         encoded = self.encoder.over_channels(self.sensor_positions(Tokens(tokens, time, source, filled)), False, cache)
         coming = self.head(encoded.values)
         if self.fused > 1:

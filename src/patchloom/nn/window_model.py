@@ -9,8 +9,7 @@ from patchloom.errors import MAX_TOKENS, check_limit
 from patchloom.nn.cache import Cache, with_past
 from patchloom.nn.encoder import Encoder
 from patchloom.nn.positions import SensorPositions, TimePositions
-from patchloom.nn.tokenizers.features import feature_tokenizer
-from patchloom.nn.tokenizers.rates import MultiRateTokenizer
+from patchloom.nn.tokenizers.features import MultiRateTokenizer, feature_tokenizer
 from patchloom.nn.tokens import Tokens
 from patchloom.patches import patch_grid
 from patchloom.store.configs import EncoderConfig, TokenizerChoice
@@ -51,10 +50,8 @@ class WindowTransformer(nn.Module):
             self.tokenizer = MultiRateTokenizer(tokenizer, thinning, patch, width, stride, band)
             spans = len(set(thinning))
         else:
-            spans = 1 if mix_channels else channels
-            self.tokenizer = feature_tokenizer(
-                tokenizer, patch, width, stride, channels if mix_channels else None, band
-            )
+            spans, fused = (1, channels) if mix_channels else (channels, None)
+            self.tokenizer = feature_tokenizer(tokenizer, patch, width, stride, fused, band)
         self.stride, self.mix = stride or patch, mix_channels and spans > 1 and not self.causal
         self.count = patch_grid(window, patch, self.stride, "left")[0]
         check_limit("tokens in one attention span", self.count, MAX_TOKENS, "use a longer patch or a shorter window")

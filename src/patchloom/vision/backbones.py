@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,16 +28,24 @@ _SCRATCH_SIDE = 64
 
 @dataclass(frozen=True)
 class Prepared(Photos):
-    """Readable photos, with the work that every fit on them shares. Columns of the table move with the photos."""
+    """Readable photos, decoded and embedded once for all fits. A subset shares the arrays, and indexes them by row."""
 
     backbone: ImageModel = field(kw_only=True)
-    embeddings: np.ndarray = field(kw_only=True)  # by the table's `row`; of no width without a trained backbone
-    pixels: np.ndarray | None = field(kw_only=True)  # by `row` too, on disk
+    embeddings: np.ndarray = field(kw_only=True)  # indexed by the table's `row`; empty if training from scratch
+    pixels: np.ndarray | None = field(kw_only=True)  # indexed the same way, in a file on disk
     unread: list[str] = field(kw_only=True)
 
     def __getitem__(self, rows: np.ndarray) -> "Prepared":
         part = super().__getitem__(rows)
         return replace(self, items=part.items, table=part.table)
+
+
+class Examples(NamedTuple):
+    """The photos that a network is fine-tuned on."""
+
+    pixels: list[np.ndarray]
+    classes: np.ndarray
+    held_out: np.ndarray  # the rows that calibrate the probabilities
 
 
 def open_backbone(name: Any, image_size: Any, photos: Photos) -> Checkpoint:
@@ -69,7 +77,7 @@ def _size(asked: Any, area: int, patch: int, photos: Photos) -> tuple[float, flo
     for item in photos.items[:: 1 + len(photos) // 16]:
         try:
             shapes.append(np.divide(*open_image(item).size))
-        except InputError:  # reported with the others
+        except InputError:  # `prepare` reports unreadable photos
             continue
     wide = float(np.clip(np.median(shapes or [1]), patch**2 / area, area / patch**2))
     return (area / wide) ** 0.5, (area * wide) ** 0.5
@@ -86,7 +94,7 @@ def prepare(photos: Photos, backbone: ImageModel, with_pixels: bool) -> Prepared
     passes: list[tuple[np.ndarray, Any]] = [(embeddings, _embedded(photos.items, backbone))] if trained else []
     pixels, unread = None, {}
     if with_pixels:
-        with tempfile.TemporaryFile() as file:  # the map keeps it alive
+        with tempfile.TemporaryFile() as file:  # the memory map stays valid after the file is closed
             pixels = np.memmap(file, np.uint8, "w+", shape=(len(photos), *settings.size, 3))
         decoded = overlapped(partial(pixels_or_error, settings=settings), photos.items, min(8, os.cpu_count() or 1))
         passes.append((pixels, tracked(decoded, len(photos), "Reading", backbone.progress)))
@@ -100,16 +108,15 @@ def prepare(photos: Photos, backbone: ImageModel, with_pixels: bool) -> Prepared
     if len(unread) == len(photos):
         raise InputError(f"no image could be read: {unread[0]}")
     table = photos.table.assign(row=np.arange(len(photos)))
-    whole = Prepared(
-        photos.items, table, backbone=backbone, embeddings=embeddings, pixels=pixels, unread=list(unread.values())
-    )
+    causes = list(unread.values())
+    whole = Prepared(photos.items, table, backbone=backbone, embeddings=embeddings, pixels=pixels, unread=causes)
     return whole[np.setdiff1d(table["row"], list(unread))]
 
 
 def _embedded(items: list[Any], backbone: ImageModel) -> Iterable[Any]:
     """Under torchrun each worker embeds a share."""
     team = sys.modules["patchloom.training.team"].current_team() if "patchloom.training.team" in sys.modules else None
-    if team is None:  # a head alone needs no torch, so it is not imported to find that out
+    if team is None:  # the team module is looked up, not imported, since fitting a head must not load torch
         return backbone.outcomes(items)
     rows = np.zeros((len(items), backbone.checkpoint.config.encoder.width), np.float32)
     mine = slice(team.rank, None, team.size)

@@ -2,12 +2,16 @@
 
 import os
 import time
+import warnings
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
 
 from patchloom.errors import InputError, check_choice, check_positive, listed
 from patchloom.feedback import note
@@ -16,8 +20,8 @@ from patchloom.reading.labelled.photos import as_photos
 from patchloom.runtime.graphs import has_bf16
 from patchloom.scoring.splits import photo_folds
 from patchloom.store.checkpoints import KIND, Checkpoint
-from patchloom.vision.backbones import SCRATCH, Prepared, open_backbone, prepare
-from patchloom.vision.heads import fit_head
+from patchloom.training.calibration import calibrate
+from patchloom.vision.backbones import SCRATCH, Examples, Prepared, open_backbone, prepare
 from patchloom.vision.model import ImageModel
 
 if TYPE_CHECKING:
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from patchloom.vision.explanations import Explanation
 
 _MOST_REMEMBERED = 20_000  # training photos
+_ENOUGH_HELD_OUT = 500  # photos, to calibrate a head
 
 
 @dataclass(eq=False, repr=False)
@@ -109,7 +114,7 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
         if isinstance(X, Prepared):
             return X
         photos, blocks = as_photos(X, y, groups), self._blocks()
-        classes_of(photos.table["label"])  # refused before anything is downloaded
+        classes_of(photos.table["label"])  # refuses bad labels before anything is downloaded
         check_choice("precision", self.precision, ("auto", "float32"))
         backbone = ImageModel(open_backbone(self.backbone, self.image_size, photos), self.precision, self.device)
         backbone.progress, encoder = self.progress, backbone.checkpoint.config.encoder
@@ -133,13 +138,15 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
         seen = tuple(photos.table["digest"].unique()[:_MOST_REMEMBERED])
         checkpoint = replace(start, config=replace(start.config, classes=len(labels)), labels=labels, seen=seen)
         self.stopped_, self.unread_, calibrated = None, photos.unread, False
-        if start.weights is not None:  # also before fine-tuning: a random head would wreck the features
+        if start.weights is not None:  # fine-tuning starts from this head too, as a random one would harm the features
             weight, bias, calibrated = fit_head(photos.embeddings[photos.table["row"]], classes, folds)
             checkpoint = replace(checkpoint, changed={"head.weight": weight, "head.bias": bias})
         if self._blocks() != 0:
             whole = [test for train, test in folds if len(np.unique(classes[train])) == len(labels)]
             held_out, calibrated = whole[-1][:: 1 + len(whole[-1]) // 500] if whole else np.empty(0, int), bool(whole)
-            checkpoint = self._trained(checkpoint, photos, classes, held_out, limit and started + limit, seed)
+            assert photos.pixels is not None
+            examples = Examples([photos.pixels[row] for row in photos.table["row"]], classes, held_out)
+            checkpoint = self._trained(checkpoint, examples, limit and started + limit, seed)
         if not calibrated:
             note("no photos could be held out with every class still in training, so probabilities are not calibrated")
         self.model_ = ImageModel(checkpoint, self.precision, self.device)
@@ -148,36 +155,25 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
             raise KeyboardInterrupt
         return self
 
-    def _trained(
-        self,
-        start: Checkpoint,
-        photos: Prepared,
-        classes: np.ndarray,
-        held_out: np.ndarray,
-        deadline: float | None,
-        seed: int,
-    ) -> Checkpoint:
+    def _trained(self, start: Checkpoint, examples: Examples, deadline: float | None, seed: int) -> Checkpoint:
         import torch
 
         from patchloom.devices import few_threads, idle_cores, resolve_device, seeded
-        from patchloom.nn.photo_model import PhotoModel
-        from patchloom.nn.vit import ViT
+        from patchloom.nn.vit import PhotoModel, ViT
         from patchloom.training.loop import Run
         from patchloom.vision.finetuning import automatic_plan, finetune
 
-        assert photos.pixels is not None
         random, device = np.random.default_rng(seed), resolve_device(self.device)
         run = Run(deadline, self.progress, random)
-        scratch, pixels = start.weights is None, [photos.pixels[row] for row in photos.table["row"]]
-        plan, batch = automatic_plan(len(photos), self._blocks(), scratch)
+        scratch, blocks = start.weights is None, self._blocks()
+        plan, batch = automatic_plan(len(examples.pixels), blocks, scratch)
         if self.steps != "auto":
             plan = replace(plan, steps=max(1, round(check_positive("steps", self.steps))))
         on_cpu = device.type == "cpu"
         half = has_bf16() and not scratch if on_cpu else torch.cuda.get_device_capability(device) >= (8, 0)
         with few_threads(idle_cores()), seeded(int(random.integers(2**31))):
             model = PhotoModel(ViT(start.config), start.preprocessing) if scratch else PhotoModel.of(start)
-            arguments = classes, held_out, self._blocks(), plan, batch, half and self.precision == "auto", run
-            changed = finetune(model.to(device), pixels, *arguments)
+            changed = finetune(model.to(device), examples, blocks, plan, batch, half and self.precision == "auto", run)
         self.stopped_ = run.stopped
         return replace(start, changed=changed)
 
@@ -188,3 +184,30 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
         head = self._fitted.checkpoint.changed
         logits = photos.embeddings[photos.table["row"]] @ head["head.weight"].T + head["head.bias"]
         return self.classes_[logits.argmax(1)]
+
+
+def fit_head(
+    embeddings: np.ndarray, classes: np.ndarray, folds: Sequence[tuple[np.ndarray, np.ndarray]]
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """A linear head's weight and bias for classes 0 to k - 1, and whether the folds sufficed to calibrate them."""
+    logits, truth = list[np.ndarray](), list[np.ndarray]()
+    for train, test in folds:
+        if sum(map(len, truth)) < _ENOUGH_HELD_OUT and len(np.unique(classes[train])) == classes.max() + 1:
+            weight, bias = _logistic(embeddings[train], classes[train])
+            logits.append(embeddings[test] @ weight.T + bias)
+            truth.append(classes[test])
+    temperature = calibrate(np.concatenate(logits), np.concatenate(truth)).temperature if logits else 1.0
+    weight, bias = _logistic(embeddings, classes)
+    return (weight / temperature).astype(np.float32, order="C"), (bias / temperature).astype(np.float32), bool(logits)
+
+
+def _logistic(embeddings: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Centred and scaled to a mean length of 1, so that one penalty suits any backbone."""
+    mean = embeddings.mean(0)
+    length = float(np.sqrt(embeddings.var(0).sum())) or 1.0
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        model = LogisticRegression(C=100, max_iter=300).fit((embeddings - mean) / length, classes)
+    weight, bias = model.coef_ / length, model.intercept_ - model.coef_ @ mean / length
+    if len(weight) == 1:  # for two classes scikit-learn gives one logit, which is split in two
+        weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
+    return weight, bias

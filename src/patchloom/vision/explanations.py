@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from scipy.ndimage import gaussian_filter
+from torch import Tensor
 
 from patchloom.data.images import preprocess, seen_box
 from patchloom.devices import few_threads
 from patchloom.errors import InputError
-from patchloom.nn.photo_model import PhotoModel
+from patchloom.nn.vit import PhotoModel, ViT
 from patchloom.store.atomic import publishing
 from patchloom.store.checkpoints import Checkpoint
-from patchloom.vision.relevance import patch_relevance
 
 
 @dataclass(frozen=True)
@@ -61,3 +61,24 @@ def explain_photo(
     overlay = Image.composite(colours, photo, heat.point(lambda shade: 80 + 0.35 * shade))
     name = None if index is None else checkpoint.labels[index]
     return Explanation(name, probability, np.asarray(heat, np.float32) / 255, overlay)
+
+
+def patch_relevance(vit: ViT, images: Tensor, class_index: int | None) -> Tensor:
+    """How much each patch counted, (B, rows, columns). With no class, the class token's attention in the last block.
+
+    Attention times its gradient is followed back from the class token (Chefer et al., 2021). The heads are summed
+    before negative values are dropped, which keeps objects of other classes out of the map.
+    """
+    maps: list[Tensor] = []
+    with torch.inference_mode(False), torch.enable_grad():
+        embedding = vit.encoder(vit.tokenizer(images.clone().requires_grad_()), maps=maps).values[:, 0]
+        if class_index is None or vit.head is None:
+            relevance = maps[-1].mean(1)[:, :1]
+        else:
+            logits = vit.head(embedding)
+            gradients = torch.autograd.grad((logits[:, class_index] - logits.mean(1)).sum(), maps)
+            relevance = torch.zeros_like(maps[0][:, 0, :1])
+            relevance[..., 0] = 1
+            for attention, gradient in zip(reversed(maps), reversed(gradients), strict=True):
+                relevance = relevance + relevance @ (attention * gradient).mean(1).clamp(min=0)
+    return relevance.detach()[:, 0, 1:].unflatten(1, [side // vit.config.patch for side in images.shape[2:]])

@@ -11,14 +11,14 @@ from torch.nn import functional
 
 from patchloom.feedback import tracked
 from patchloom.nn.encoder import Encoder
-from patchloom.nn.photo_model import PhotoModel
 from patchloom.nn.tokens import Tokens
-from patchloom.nn.vit import ViT
+from patchloom.nn.vit import PhotoModel, ViT
 from patchloom.training.calibration import calibrate
 from patchloom.training.loop import Plan, Run, train
 from patchloom.training.team import own_share
+from patchloom.vision.backbones import Examples
 
-_CALIBRATE_AT = 0.7  # of the way; the photos held out for it are trained on from there
+_CALIBRATE_AT = 0.7  # the share of training after which it calibrates; the held-out photos then join the others
 
 
 class _Tail(nn.Module):
@@ -43,20 +43,13 @@ def automatic_plan(photos: int, blocks: int | None, scratch: bool) -> tuple[Plan
 
 
 def finetune(
-    model: PhotoModel,
-    pixels: Sequence[np.ndarray],
-    classes: np.ndarray,
-    held_out: np.ndarray,
-    blocks: int | None,
-    plan: Plan,
-    batch: int,
-    half: bool,
-    run: Run,
+    model: PhotoModel, examples: Examples, blocks: int | None, plan: Plan, batch: int, half: bool, run: Run
 ) -> dict[str, np.ndarray]:
     """The tensors of `model.vit` that training changes. `blocks` is how many train, from the last; None is everything.
 
-    The rows `held_out` calibrate the probabilities. With `half`, the matrix products are in bf16.
+    With `half`, the matrix products are in bf16.
     """
+    pixels, classes, held_out = examples
     vit, device, random = model.vit, model.gain.device, run.random
     arithmetic = torch.autocast(device.type, torch.bfloat16, enabled=half, cache_enabled=False)
 
@@ -64,7 +57,7 @@ def finetune(
         return model.normalised(torch.from_numpy(np.stack([pixels[row] for row in rows])).to(device))
 
     network: nn.Module = vit if blocks is None else _Tail(vit, blocks)
-    if blocks is not None:  # the frozen blocks are run once, so these photos are not varied
+    if blocks is not None:  # the frozen blocks run only once for each photo, so there is no augmentation
         with torch.no_grad(), arithmetic, tempfile.TemporaryFile() as file:
             for first in tracked(starts := range(0, len(pixels), batch), len(starts), "Frozen blocks", run.progress):
                 x = vit.tokenizer(images(range(first, min(first + batch, len(pixels))))).values
@@ -106,7 +99,7 @@ def finetune(
 
 
 def _varied(images: Tensor, random: np.random.Generator) -> Tensor:
-    """Shrunk a little and moved within the frame. Nothing is cropped, flipped or recoloured: that may be the label."""
+    """Shrink each image a little and move it. Cropping, flipping or recolouring could change its class."""
     zoom = random.uniform(1, 1.2, (len(images), 2, 1))
     moves = np.concatenate([zoom * np.eye(2), (zoom - 1) * random.uniform(-1, 1, zoom.shape)], -1)
     grid = functional.affine_grid(torch.from_numpy(moves).to(images), list(images.shape), align_corners=False)

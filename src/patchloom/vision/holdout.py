@@ -17,6 +17,7 @@ from patchloom.vision.classifier import ImageClassifier
 from patchloom.vision.job import ImageJob
 
 _MOST_FOLDED = 5000  # photos
+_UNGROUPED = "no group was held out, so near-copies of one scene on both sides would flatter this score"
 
 
 class ImageFitter(Fitter[ImageClassifier, Photos]):
@@ -29,7 +30,7 @@ class ImageFitter(Fitter[ImageClassifier, Photos]):
         return photos
 
     def score(self, data: Photos, holdout: Holdout[Photos]) -> Evaluation:
-        """A head trains in moments, so by default every photo is tested, in folds."""
+        """Training a head is fast, so by default every photo is tested, in folds."""
         photos = self.template.prepare(data)
         if holdout.test is not None:
             result = ImageJob(self.fit(photos, 1).model_).evaluate(holdout.test, None, None, {})
@@ -50,13 +51,10 @@ class ImageFitter(Fitter[ImageClassifier, Photos]):
             model, held = self.fit(photos[train], len(splits) - done + holdout.refits), photos[test]
             commonest, answers = photos.table["label"].iloc[train].mode()[0], model.predict_prepared(held)
             tables.append(held.table.assign(truth=held.table["label"], label=answers, baseline=commonest))
-        result = replace(
-            score_labels(pd.concat(tables, ignore_index=True), "images"), split=split, unread=photos.unread
-        )
+        scores = score_labels(pd.concat(tables, ignore_index=True), "images")
+        result = replace(scores, split=split, unread=photos.unread)
         if not photos.grouped:
-            result.notes.append(
-                "no group was held out, so near-copies of one scene on both sides would flatter this score"
-            )
+            result.notes.append(_UNGROUPED)
         if holdout.refits:
             self.fit(photos, 1)
         return result

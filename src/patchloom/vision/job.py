@@ -47,10 +47,8 @@ class ImageJob(Job[ImageModel]):
         if any(done):
             note(f"going on after {sum(done):,} rows")
         left = [file for file, is_done in zip(files, done, strict=True) if not is_done]
-        fresh, error = (
-            model.rows(left, request.embed, request.top_k, executor, request.progress),
-            list(columns).index("error"),
-        )
+        fresh = model.rows(left, request.embed, request.top_k, executor, request.progress)
+        error = list(columns).index("error")
 
         def row_of(file: Path, is_done: bool) -> Any:
             if store is None:
@@ -75,9 +73,8 @@ class ImageJob(Job[ImageModel]):
         table = model.annotate(photos.items)
         if not (readable := table["error"].isna()).any():
             raise InputError(f"no image could be read: {table['error'].iloc[0]}")
-        result = score_labels(
-            answers.assign(label=table["label"], baseline=answers["truth"].mode()[0])[readable], "images"
-        )
+        answers = answers.assign(label=table["label"], baseline=answers["truth"].mode()[0])
+        result = score_labels(answers[readable], "images")
         result.unread = table["error"].dropna().tolist()
         if seen := photos.table["digest"].isin(model.checkpoint.seen).sum():
             result.notes.append(f"{seen:,} of these {len(photos):,} photos were trained on, so this score flatters")

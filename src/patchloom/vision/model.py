@@ -27,7 +27,7 @@ from patchloom.vision.runner import Outcome, PhotoRunner
 if TYPE_CHECKING:
     import pandas as pd
 
-    from patchloom.nn.photo_model import PhotoModel
+    from patchloom.nn.vit import PhotoModel
     from patchloom.vision.explanations import Explanation
 
 _GPU_DRIVERS = "/proc/driver/nvidia/version", "/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "C:/Windows/System32/nvcuda.dll"
@@ -73,11 +73,9 @@ class ImageModel:
         return softmax(logits)
 
     def check_single_label(self, doing: str) -> None:
-        if self.checkpoint.problem != "single_label":
-            raise InputError(
-                f"{doing} goes by one label for each photo, but {self.checkpoint.name} is a "
-                f"{self.checkpoint.problem} model"
-            )
+        name, problem = self.checkpoint.name, self.checkpoint.problem
+        if problem != "single_label":
+            raise InputError(f"{doing} goes by one label for each photo, but {name} is a {problem} model")
 
     def predict_logits(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         self._check_head()
@@ -189,7 +187,7 @@ class ImageModel:
     @cached_property
     def module(self) -> "PhotoModel":
         """The torch module on the CPU, in float32 and with every token."""
-        from patchloom.nn.photo_model import PhotoModel
+        from patchloom.nn.vit import PhotoModel
 
         return PhotoModel.of(self.checkpoint.unoptimized())
 
@@ -214,16 +212,14 @@ class ImageModel:
             portable, saved = copy(self), self.checkpoint.saved
             saved = saved and replace(saved, weights=anywhere(saved.weights))
             portable.checkpoint = replace(self.checkpoint, weights=anywhere(self.checkpoint.weights), saved=saved)
-            parts = distribute(
-                _outcomes, portable, (list(map(anywhere, part)) for part in in_parts(items, 128)), executor
-            )
+            parts = (list(map(anywhere, part)) for part in in_parts(items, 128))
+            answers = chain.from_iterable(distribute(_outcomes, portable, parts, executor))
             outputs = (
                 InputError(as_given(str(output), item)) if isinstance(output, InputError) else output
-                for output, item in zip(chain.from_iterable(parts), items, strict=True)
+                for output, item in zip(answers, items, strict=True)
             )
-        return tracked(
-            outputs, len(items), "Images", len(items) > 8 and (self.progress if progress is None else progress)
-        )
+        progress = self.progress if progress is None else progress
+        return tracked(outputs, len(items), "Images", len(items) > 8 and progress)
 
     def outputs(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         """For each image, its embedding and then its logits, from one pass."""

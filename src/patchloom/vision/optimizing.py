@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy import stats
 
 from patchloom.data.images import as_images, pixels_or_error
 from patchloom.devices import few_threads
@@ -21,16 +22,16 @@ from patchloom.nn.int8 import measure_ranges
 from patchloom.runtime import graphs
 from patchloom.runtime.overlap import overlapped
 from patchloom.store.checkpoints import Checkpoint
-from patchloom.vision.agreement import Agreement, chances_of_change, cosines
+from patchloom.training.calibration import softmax
 from patchloom.vision.model import ImageModel
 from patchloom.vision.runner import PhotoRunner, margins
 
 _LEAST_PHOTOS, _MOST_PHOTOS = 8, 1000
 _MOST_PIXELS = 2**28  # of all the photos, at the model's size
 _CALIBRATION_TOKENS = 5000
-_AIM = 0.8  # of the disagreement allowed: new photos then keep the agreement most of the time, not half of it
-# Ever harder merging: the share of the depth before it starts, the share of the tokens left at the end, and how
-# much of the fall comes early.
+_AIM = 0.8  # the search uses only this share of the allowed disagreement, to leave a margin for new photos
+# Merging schedules, from mild to strong. Each is the share of the depth before merging starts, the share of the
+# tokens left at the end, and an exponent that moves the merging earlier.
 _SCHEDULES = [
     (0.6, 0.5, 1),
     (0.42, 0.3, 1),
@@ -43,6 +44,28 @@ _SCHEDULES = [
     (0.09, 0.04, 2.6),
     (0, 0.04, 2.6),
 ]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How closely a faster model follows the original: by its top label, or by cosine where it has no head."""
+
+    value: float
+    low: float  # the 95% interval
+    high: float
+    count: int  # photos
+
+    @classmethod
+    def of(cls, outputs: np.ndarray, original: np.ndarray, width: int) -> "Agreement":
+        """From rows of an embedding of `width` and then any logits."""
+        count = len(outputs)
+        if outputs.shape[1] == width:
+            each = cosines(outputs, original)
+            margin = stats.t.ppf(0.975, count - 1) * stats.sem(each)
+            return cls(float(each.mean()), float(each.mean() - margin), float(min(1, each.mean() + margin)), count)
+        same = int((outputs[:, width:].argmax(1) == original[:, width:].argmax(1)).sum())
+        low, high = stats.binomtest(same, count).proportion_ci(method="wilson")
+        return cls(same / count, float(low), float(high), count)
 
 
 @dataclass
@@ -72,8 +95,7 @@ class Optimization:
             f"Chosen: {', '.join(parts) or 'the model as it is'}",
             f"Speed: {self.speed:.1f} photos/s, {self.speed / self.original_speed:.2f}× the original, decoding aside",
             f"{'Top-1 agreement' if checkpoint.labels else 'Mean cosine'}: {found.value:.3f} "
-            f"(95% interval {found.low:.3f} to {found.high:.3f}) "
-            f"on {found.count:,} photos not searched on",
+            f"(95% interval {found.low:.3f} to {found.high:.3f}) on {found.count:,} photos not searched on",
         ]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
@@ -83,7 +105,7 @@ class Optimization:
 class _Trial(NamedTuple):
     checkpoint: Checkpoint
     outputs: np.ndarray
-    seconds: float  # a photo
+    seconds: float  # for one photo
 
 
 class _Option(NamedTuple):
@@ -151,16 +173,14 @@ def optimize(
     elif rejected:
         notes.append(f"these photos also ruled out {rejected} faster choices, so the agreement may read a little high")
     if result.low < agreement:
-        notes.append(
-            f"{result.count:,} photos are too few to tell that the agreement is {agreement:g} or more on all such "
-            "photos; more narrow the interval"
-        )
+        claim = f"the agreement is {agreement:g} or more on all such photos"
+        notes.append(f"{result.count:,} photos are too few to tell that {claim}; more narrow the interval")
     faster = ImageModel(chosen.checkpoint, device="cpu")
     return Optimization(faster, 1 / trial.seconds, 1 / base.seconds, agreement, result, notes, unread)
 
 
 def _sample(items: list[Any], checkpoint: Checkpoint, deadline: float) -> tuple[list[np.ndarray], list[str], list[str]]:
-    """Different photos in a random order, why others could not be read, and notes."""
+    """The pixels of distinct photos in a random order, the errors of unreadable ones, and notes for the user."""
     settings, different, unread = checkpoint.preprocessing, dict[int, np.ndarray](), []
     most = max(_LEAST_PHOTOS, min(_MOST_PHOTOS, _MOST_PIXELS // (settings.size[0] * settings.size[1])))
     shuffled = (items[index] for index in np.random.default_rng(0).permutation(len(items)))
@@ -172,10 +192,8 @@ def _sample(items: list[Any], checkpoint: Checkpoint, deadline: float) -> tuple[
         if len(different) >= (_LEAST_PHOTOS if time.monotonic() > deadline else most):
             break
     if len(different) < _LEAST_PHOTOS:
-        raise InputError(
-            f"{len(different)} different, readable photos are too few to tell anything; give at least "
-            f"{_LEAST_PHOTOS}, and better some hundreds"
-        )
+        advice = f"give at least {_LEAST_PHOTOS}, and better some hundreds"
+        raise InputError(f"{len(different)} different, readable photos are too few to tell anything; {advice}")
     notes = [f"{len(different):,} of the {len(items):,} photos were used"] if len(different) < len(items) else []
     return list(different.values()), unread, notes
 
@@ -189,7 +207,7 @@ def _try(checkpoint: Checkpoint, pixels: list[np.ndarray], precision: str = "aut
 
 
 def _search(model: ImageModel, base: _Trial, pixels: list[np.ndarray], allowed: float) -> Iterator[list[_Option]]:
-    """The options that each trial opens, from the mildest on, until harder merging no longer pays."""
+    """Try int8 and then ever stronger merging, yielding each trial's options, until it stops getting faster."""
     whole = _try(in_int8(model, pixels), pixels)
     options = _options(whole, base)
     yield options
@@ -210,7 +228,7 @@ def _fastest(options: list[_Option], allowed: float) -> float:
 
 
 def merge_shares(depth: int, start: float, end: float, haste: float) -> tuple[float, ...]:
-    """Every other block merges: a merge has a cost of its own."""
+    """The share of tokens left after each block. Only every other block merges, since merging takes time too."""
     first = max(0, min(int(start * depth), depth - 2))
     done = [max(0, (layer - first) // 2 + 1) for layer in range(depth - 1)]
     return tuple(round(end + (1 - end) * (1 - merges / done[-1]) ** haste, 3) for merges in done)
@@ -228,18 +246,32 @@ def in_int8(model: ImageModel, pixels: list[np.ndarray]) -> Checkpoint:
 
 
 def _options(trial: _Trial, base: _Trial) -> list[_Option]:
-    """A trial as it is, and with ever more of its closest calls left to the original."""
+    """The trial alone, and versions that run a growing share of its least certain photos through the original."""
     checkpoint, width = trial.checkpoint, trial.checkpoint.config.encoder.width
     if len(checkpoint.labels) < 2:
         return [_Option(checkpoint, trial.seconds, float(1 - cosines(trial.outputs, base.outputs).mean()))]
     logits = trial.outputs[:, width:]
     chances, margin = chances_of_change(logits, base.outputs[:, width:]), margins(logits)
-    shares = np.arange(0, 0.5, 0.02)
-    return [
-        _Option(
-            replace(checkpoint, second_look=bound),
-            trial.seconds + share * base.seconds,
-            (chances * (margin >= bound)).mean(),
-        )
-        for share, bound in zip(shares, [0.0, *np.quantile(margin, shares[1:]).tolist()], strict=True)
-    ]
+    shares, options = np.arange(0, 0.5, 0.02), []
+    for share, bound in zip(shares, [0.0, *np.quantile(margin, shares[1:]).tolist()], strict=True):
+        seconds, loss = trial.seconds + share * base.seconds, (chances * (margin >= bound)).mean()
+        options.append(_Option(replace(checkpoint, second_look=bound), seconds, loss))
+    return options
+
+
+def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
+
+
+def chances_of_change(logits: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """For each photo, the chance that a photo with its margin gets another label than the original gives.
+
+    A hundred photos hold too few changed labels to count. Instead, the error of the margin is measured on the less
+    certain photos, and a photo's chance is the share of those errors that exceed its own margin.
+    """
+    rows, best, margin = np.arange(len(logits)), logits.argmax(1), margins(logits)
+    truth = softmax(original)
+    of_best, truth[rows, best] = truth[rows, best], 0
+    true_margin = of_best - truth.max(1)
+    errors = np.abs(margin - true_margin)[(margin <= np.median(margin)) | (true_margin < 0)]
+    return (errors > margin[:, None]).mean(1)  # errors of either sign count, as the winning trial was partly lucky

@@ -16,7 +16,7 @@ from patchloom.store.checkpoints import Checkpoint
 from patchloom.training.calibration import softmax
 
 Outcome = np.ndarray | InputError
-_MANY = 64  # photos, from which a graph of several at a time is worth loading
+_MANY = 64  # from this many photos on, it pays to load a graph that takes a batch
 _GRAPH_BATCH = 4
 
 
@@ -32,7 +32,7 @@ class PhotoRunner:
 
     def __init__(self, checkpoint: Checkpoint, precision: str, device: str, cached: bool = True) -> None:
         self.checkpoint, self.exact, self.device, self.cached = checkpoint, precision == "float32", device, cached
-        # A head that was just fitted is applied here, so that its backbone's graph serves.
+        # A head that was just fitted is applied in NumPy, so that the backbone's cached graph can be reused.
         self._new_head = set(checkpoint.changed) == {"head.weight", "head.bias"}
         self._compiles, self._building = device == "cpu" and graphs.is_available(), threading.Lock()
         self._engines: dict[tuple[bool, int], Engine] = {}
@@ -46,17 +46,17 @@ class PhotoRunner:
 
     def _build(self, optimized: bool, batch: int) -> Engine:
         checkpoint = self.checkpoint.headless() if self._new_head else self.checkpoint
-        # float32 is asked for to get the original's answers, and int8 gains only in a compiled graph.
+        # A user who asks for float32 wants the original's answers. int8 is faster only in a compiled graph.
         checkpoint = checkpoint if optimized and not self.exact else checkpoint.unoptimized()
         checkpoint = replace(checkpoint, int8=checkpoint.int8 and self._compiles)
         shape = (*checkpoint.preprocessing.size, 3)
 
         def module() -> Any:
-            from patchloom.nn.photo_model import PhotoModel
+            from patchloom.nn.vit import PhotoModel
 
-            return (
-                PhotoModel.of(checkpoint, graphs.int8_weight_levels()) if checkpoint.int8 else PhotoModel.of(checkpoint)
-            )
+            if checkpoint.int8:
+                return PhotoModel.of(checkpoint, graphs.int8_weight_levels())
+            return PhotoModel.of(checkpoint)
 
         if self._compiles:
             return graphs.Graph(checkpoint.identity() if self.cached else None, module, shape, self.exact, batch)
@@ -72,7 +72,7 @@ class PhotoRunner:
         checkpoint, width = self.checkpoint, self.checkpoint.config.encoder.width
         many, bound = many or len(items) >= _MANY, 0 if self.exact else checkpoint.second_look
         first = self._engine(True, _GRAPH_BATCH if many else 1)
-        if bound and many:  # a few photos may well need none
+        if bound and many:  # built ahead only for many photos, since a few may need no second look
             self._engine(False, 1)
 
         def finished(pixels: np.ndarray, output: np.ndarray) -> np.ndarray:
@@ -86,7 +86,7 @@ class PhotoRunner:
             outputs = iter(first(np.stack(good)) if good else ())
             return [each if isinstance(each, InputError) else finished(each, next(outputs)) for each in batch]
 
-        if isinstance(first, graphs.Graph):  # the cores are all taken, so each thread decodes its own photos
+        if isinstance(first, graphs.Graph):  # the graph uses every core, so its threads also decode the photos
             parts = _batched(items, first.batch)
             batches = overlapped(lambda part: answered(list(map(decode, part))), parts, first.threads)
         else:

@@ -23,10 +23,8 @@ class ImageTokenizer(nn.Module):
     def forward(self, images: Tensor) -> Tokens:
         config = self.config
         if images.ndim != 4 or images.shape[1] != config.channels or min(images.shape[2:]) < config.patch:
-            raise InputError(
-                f"expected images of shape (B, {config.channels}, H, W) with sides of at least {config.patch} pixels, "
-                f"got {tuple(images.shape)}"
-            )
+            expected = f"(B, {config.channels}, H, W) with sides of at least {config.patch} pixels"
+            raise InputError(f"expected images of shape {expected}, got {tuple(images.shape)}")
         patches = self.projection(images)  # (B, D, rows, columns)
         grid = int(patches.shape[2]), int(patches.shape[3])
         values = torch.cat([self.class_token.expand(images.shape[0], -1, -1), patches.flatten(2).transpose(1, 2)], 1)

@@ -7,8 +7,7 @@ from torch import nn
 
 from patchloom.errors import InputError
 from patchloom.nn.tokenizers.adaptive import AdaptiveTokenizer
-from patchloom.nn.tokenizers.signal import ConvTokenizer, LinearTokenizer, SignalTokenizer
-from patchloom.nn.tokenizers.values import ValueTokenizer
+from patchloom.nn.tokenizers.signal import ConvTokenizer, LinearTokenizer, SignalTokenizer, ValueTokenizer
 from patchloom.store.configs import AdaptiveConfig, TokenizerChoice, ValuesConfig, tokenizer_config
 
 
