@@ -88,7 +88,5 @@ def check_memory(what: str, size: float, remedy: str) -> None:
         return
     limit = available_memory() / 2
     if size > limit:
-        raise InputError(
-            f"{what} needs {size / 1e9:,.2f} GB, over the limit of half the available memory "
-            f"({limit / 1e9:,.2f} GB); {remedy}"
-        )
+        allowed = f"half the available memory ({limit / 1e9:,.2f} GB)"
+        raise InputError(f"{what} needs {size / 1e9:,.2f} GB, over the limit of {allowed}; {remedy}")

@@ -29,17 +29,13 @@ def patch_embed(image: ArrayLike, patch_size: int, W_proj: ArrayLike, bias: Arra
         raise InputError(f"image must have shape (B, H, W, C), got {images.shape}; for one image pass image[None]")
     batch, height, width, channels = images.shape
     size = _whole("patch_size", patch_size)
+    context = f"an image of shape (B, H, W, C) = {images.shape}"
     if not 1 <= size <= min(height, width):
-        raise InputError(
-            f"patch_size must be from 1 to {min(height, width)} for an image of shape (B, H, W, C) = {images.shape}, "
-            f"got {size}"
-        )
+        raise InputError(f"patch_size must be from 1 to {min(height, width)} for {context}, got {size}")
     flat = size * size * channels
     if weight.ndim != 2 or weight.shape[0] != flat:
-        raise InputError(
-            f"W_proj must have shape (P*P*C, D) = ({flat}, D) for patch_size {size} and an image of shape "
-            f"(B, H, W, C) = {images.shape}, got {weight.shape}"
-        )
+        expected = f"(P*P*C, D) = ({flat}, D) for patch_size {size} and {context}"
+        raise InputError(f"W_proj must have shape {expected}, got {weight.shape}")
     if offset.shape != weight.shape[1:]:
         raise InputError(f"bias must have shape (D,) = {weight.shape[1:]}, got {offset.shape}")
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -45,9 +45,7 @@ class OnGPU:
 
     def _forward(self, pixels: Tensor) -> Tensor:
         # cuDNN would round a float32 convolution to 10 bits.
-        arithmetic: AbstractContextManager[object] = (
-            nullcontext() if self._half else torch.backends.cudnn.flags(enabled=False)
-        )
+        arithmetic = nullcontext() if self._half else torch.backends.cudnn.flags(enabled=False)
         with arithmetic, torch.autocast("cuda", torch.bfloat16, enabled=self._half, cache_enabled=False):
             return self._module(pixels).float()
 

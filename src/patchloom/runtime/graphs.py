@@ -80,10 +80,9 @@ class Graph:
         else:
             machine = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
             key = identity, shape, batch, settings, machine, openvino.__version__, _definition()
-            blob = cached_file(repr(key), build)
-            if not isinstance(blob, bytes):  # mapped, not read: the graph keeps pointing into it
-                blob = openvino.Tensor(np.memmap(blob, mode="c"), shared_memory=True)
-            self._blob = blob
+            self._blob = cached_file(repr(key), build)
+            if not isinstance(self._blob, bytes):  # mapped, not read: the graph keeps pointing into it
+                self._blob = openvino.Tensor(np.memmap(self._blob, mode="c"), shared_memory=True)
             self._compiled = core.import_model(self._blob, "CPU", settings)
         self.batch: int = self._compiled.input().shape[0]
         # One thread more than the graph has streams: it decodes while they compute.

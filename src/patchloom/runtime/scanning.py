@@ -94,9 +94,8 @@ class Scanner:
         else:
             rows = self._no_rows(values, clock, rate)
         self.seen, self.next_end = seen, self.next_end + len(ends) * plan.hop
-        oldest = min(
-            self.next_end - max(plan.span, plan.covers), seen - plan.whole_window[1] if plan.whole_window else seen
-        )
+        window = plan.whole_window[1] if plan.whole_window else 0
+        oldest = min(self.next_end - max(plan.span, plan.covers), seen - window)
         needed = slice(max(0, oldest - first), None)
         self.recent, self.times = values[..., needed].copy(), None if times is None else times[needed].copy()
         return rows
@@ -110,9 +109,8 @@ class Scanner:
             return rows
         (answer, length), held = plan.whole_window or (plan.answer, plan.span), self.recent.shape[-1]
         self.answered = self.seen
-        padded = np.pad(
-            self.recent[..., -length:], ((0, 0), (0, 0), (max(0, length - held), 0)), constant_values=np.nan
-        )
+        padding = (0, 0), (0, 0), (max(0, length - held), 0)
+        padded = np.pad(self.recent[..., -length:], padding, constant_values=np.nan)
         timeline = Timeline(clock, rate, self.times, self.seen - held)
         last = self._table([answer(padded, 1, Memory())], [np.array([held])], self.recent, timeline)
         return pd.concat([rows, last], ignore_index=True) if len(rows) else last

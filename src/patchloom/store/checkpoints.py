@@ -66,8 +66,7 @@ class Checkpoint:
 
     def settings(self) -> dict[str, Any]:
         """What a model folder keeps beside the weights."""
-        plain = {"labels": self.labels, "int8": self.int8, "second_look": self.second_look, "seen": self.seen}
-        plain["problem"] = self.problem
+        plain = {name: getattr(self, name) for name in ("labels", "int8", "second_look", "seen", "problem")}
         return {"network": asdict(self.config), "preprocessing": asdict(self.preprocessing), **plain}
 
 
@@ -208,12 +207,8 @@ def _timm(name: object, settings: dict[str, Any]) -> tuple[ViTConfig, Preprocess
     _require(name, settings, {"global_pool": "token", "model_args": {}})
     _require(name, inputs, {"crop_mode": "center"})
     patch, classes, (_, height, width) = int(match[2]), settings["num_classes"], inputs["input_size"]
-    config = replace(
-        ViTConfig.preset(_TIMM_SIZES[match[1]], classes),
-        patch=patch,
-        grid=(height // patch, width // patch),
-        antialias_positions=True,
-    )
+    preset = ViTConfig.preset(_TIMM_SIZES[match[1]], classes)
+    config = replace(preset, patch=patch, grid=(height // patch, width // patch), antialias_positions=True)
     if height != width:
         raise _unsupported(name, f"an input of {height}×{width} pixels")
     preprocessing = Preprocessing(

@@ -80,10 +80,8 @@ def open_model(folder: Path) -> SavedModel:
     config = read_json(folder / CONFIG)
     with reading(folder / CONFIG):
         if config["format"] > FORMAT:
-            raise InputError(
-                f"{folder} has model format {config['format']}, newer than format {FORMAT} that patchloom "
-                f"{__version__} reads; upgrade patchloom"
-            )
+            known = f"format {FORMAT} that patchloom {__version__} reads"
+            raise InputError(f"{folder} has model format {config['format']}, newer than {known}; upgrade patchloom")
         if not _WEIGHTS.fullmatch(config["weights"]):
             raise ValueError(f"{config['weights']!r} is not the name of a weights file inside the folder")
         return SavedModel(folder, config["kind"], upgraded(config), folder / config["weights"])

@@ -63,14 +63,11 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def check_shapes(found: Shapes, expected: Shapes, source: object) -> None:
     """No tensor may be unknown, absent or of another shape, so no weight is ever left random."""
+    misshapen = [name for name in expected if name in found and found[name] != expected[name]]
     faults = {
         "unknown tensors": [name for name in found if name not in expected],
         "missing tensors": [name for name in expected if name not in found],
-        "tensors of another shape": [
-            f"{name} is {found[name]}, not {shape}"
-            for name, shape in expected.items()
-            if found.get(name, shape) != shape
-        ],
+        "tensors of another shape": [f"{name} is {found[name]}, not {expected[name]}" for name in misshapen],
     }
     problems = [f"{kind}: {listed(names, 4)}" for kind, names in faults.items() if names]
     if problems:
