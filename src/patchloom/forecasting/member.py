@@ -1,7 +1,7 @@
 """What a member of a forecaster is given to learn from, and what it must do."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class ForecastTask:
     earlier: "Mapping[str, ForecastMember]"  # the members of the model given as `init`
     run: Run
     device: torch.device
+    outputs: list[np.ndarray] = field(default_factory=list)
 
     @property
     def trust(self) -> float:
@@ -87,9 +88,6 @@ class ForecastTask:
     def truth(self) -> Tensor:
         """The targets of `held_out`, with a row for each channel of each window."""
         return torch.cat([batch.target.flatten(0, 1) for batch in self.held_out])
-
-    def error(self, forecasts: Tensor) -> float:
-        return (forecasts - self.truth).square().nanmean().item()
 
     def loss(self, outputs: np.ndarray) -> SquaredError:
         truth = self.truth.cpu().numpy()

@@ -39,7 +39,7 @@ class LagRidge(ForecastMember):
         inherited = [self.weight.clone()] if self.inherit(task) else []
         inputs = torch.cat([self._inputs(batch) for batch in task.held_out])
         solutions = [*self._solutions(task, task.training, PENALTIES), *inherited]
-        errors = np.array([task.error(inputs @ weight) for weight in solutions])
+        errors = np.array([(inputs @ weight - task.truth).square().nanmean().item() for weight in solutions])
         errors[len(PENALTIES) :] /= 2 - task.trust  # inherited weights give way only to a gain that is beyond doubt
         choice = int(errors.argmin())
         self.weight.copy_(solutions[choice])

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from patchloom.data.windows import Windows
 from patchloom.forecasting.layout import ForecastLayout
 from patchloom.forecasting.member import Batch, ForecastMember, ForecastTask
+from patchloom.members.blend import weigh
 from patchloom.members.member import TRANSFORMER
 from patchloom.nn.patchtst import PatchTST
 from patchloom.training.loop import Plan, train
@@ -38,12 +38,14 @@ class Transformer(ForecastMember):
         return self.network.forecast_standard(batch.standard, batch.source) * batch.std
 
     def fit(self, task: ForecastTask) -> np.ndarray:
-        """Keeps the checkpoint with the least error on the validation part."""
-        forecasts, least = torch.empty(0), float("inf")
+        """Keeps the checkpoint that blends best with the other members on the validation part."""
+        forecasts, least = np.empty(0), float("inf")
 
         def keep_if_best(averaged: Self) -> None:
             nonlocal forecasts, least
-            if (error := task.error(candidate := averaged.forecast(task.held_out))) < least:
+            candidate, count = averaged.forecast(task.held_out).cpu().numpy(), 1 + len(task.outputs)
+            loss = task.loss(np.stack([candidate, *task.outputs]))
+            if (error := loss.score(weigh(loss, np.full(count, 1 / count))) ** 2) < least:
                 forecasts, least = candidate, error
                 self.load_state_dict(averaged.state_dict())
 
@@ -56,7 +58,7 @@ class Transformer(ForecastMember):
         if task.run.stopped == "interrupted":
             keep_if_best(averaged)
         self._improved = bool(least < before if (team := current_team()) is None else team.largest(least < before))
-        return forecasts.cpu().numpy()
+        return forecasts
 
     def refit(self, task: ForecastTask) -> None:
         if self._improved and task.everything is not None:

@@ -34,6 +34,10 @@ class BlendTask(Protocol):
     @property
     def run(self) -> Run: ...
 
+    @property
+    def outputs(self) -> list[np.ndarray]:
+        """For the validation data, from the members that are fitted so far."""
+
     def loss(self, outputs: np.ndarray) -> Loss | None:
         """The loss for these outputs of all members on the validation data, or None if there is no such data."""
 
@@ -86,7 +90,9 @@ def fit_blend(
     The weights of an `earlier` blend of the same members are the prior.
     """
     # The transformer comes first in the list and is fitted last, since it takes whatever time is left.
-    outputs = np.stack([member.fit(task) for member in reversed(members)][::-1])
+    for member in reversed(members):
+        task.outputs.insert(0, member.fit(task))
+    outputs = np.stack(task.outputs)
     weights = np.array([member.prior(task) for member in members])
     if earlier is not None and set(earlier) == {member.name for member in members}:
         weights = np.array([earlier[member.name].weight for member in members])

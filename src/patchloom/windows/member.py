@@ -27,6 +27,7 @@ class WindowTask:
     earlier: tuple[WindowNetwork | None, Target] | None  # of the model given as `init`
     run: Run
     device: torch.device
+    outputs: list[np.ndarray] = field(default_factory=list)
     kept: dict[str, Any] = field(default_factory=dict)  # by member: what its `fit` computed and its `refit` needs
 
     def validate(self, function: Callable[[Tensor], Tensor]) -> np.ndarray:
