@@ -11,6 +11,7 @@ from benchmarks import (
     basics,
     commands,
     detection,
+    diagnosis,
     few_photos,
     images,
     pretraining,
@@ -26,6 +27,7 @@ from benchmarks.harness import ROOT
 
 SUITES = {
     "scorecard": scorecard,
+    "diagnosis": diagnosis,
     "tokens": tokens,
     "pretraining": pretraining,
     "detection": detection,

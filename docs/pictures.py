@@ -12,6 +12,7 @@ import patchloom
 from patchloom.scoring.plots import new_figure
 
 OUT = Path(__file__).resolve().parent / "pictures"
+GEOMETRY = "--bpfo 3.58 --bpfi 5.42"
 
 
 def command(line: str, folder: str) -> None:
@@ -21,10 +22,9 @@ def command(line: str, folder: str) -> None:
 with tempfile.TemporaryDirectory() as scratch:
     command("demo --out .", scratch)
     command("inspect pump20_inner_race.parquet --rate 25600 --rpm 1500 --plot inspect.png", scratch)
-    (OUT / "inspect.png").write_bytes(Path(scratch, "inspect.png").read_bytes())
-    patchloom.load(Path(scratch, "model")).explain(Path(scratch, "pump20_inner_race.parquet")).save(
-        OUT / "explanation.png"
-    )
+    command(f"inspect pump20_inner_race.parquet --rate 25600 --rpm 1525 {GEOMETRY} --plot envelope.png", scratch)
+    for name in "inspect.png", "envelope.png", "diagnosis.png":
+        (OUT / name).write_bytes(Path(scratch, name).read_bytes())
 
 random, hours = np.random.default_rng(0), pd.date_range("2024-01-01", periods=4000, freq="h")
 working = (hours.day_of_week < 5) * np.cos((hours.hour - 13) * np.pi / 24) ** 4
@@ -32,5 +32,5 @@ load = 40 + 25 * working + np.convolve(random.normal(0, 0.8, 4049), 0.9 ** np.ar
 table = pd.DataFrame({"simulated load (kW)": load}, hours)
 result = patchloom.Forecaster("2d").fit(table[:3400]).backtest(table)
 with new_figure(9, 5) as figure:
-    result.picture.draw(figure, result.details)
+    result.pictures[0].draw(figure, result.details)
     figure.savefig(OUT / "forecast.png", dpi=110)

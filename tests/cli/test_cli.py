@@ -35,7 +35,7 @@ def test_classify_from_files_to_answers(cli, rig):
         assert expected in output
 
     windows = frame(cli("predict", "model", "run1.csv")[1])
-    assert list(windows) == ["path", "start", "end", "label", "probability", "warming_up"]
+    assert list(windows) == ["path", "start", "end", "label", "probability", "warming_up", "unfamiliar"]
     assert (len(windows), set(windows["label"]), windows["end"].iloc[-1]) == (24, {"fast"}, 8)
     assert frame(cli("predict", "model", "runs.csv")[1])["label"].tolist() == ["slow", "fast"] * 4
 
@@ -81,7 +81,7 @@ def test_a_class_from_one_group_is_said_beside_the_score(cli, rig):
 def test_regress(cli, rig):
     status, output, _ = cli("fit", "regress", "runs.csv", "--label", "machine", "--steps", 2, "--out", "model")
     assert (status, "training mean" in output) == (0, True)
-    assert list(frame(cli("predict", "model", "run0.csv")[1])) == ["path", "start", "end", "value"]
+    assert list(frame(cli("predict", "model", "run0.csv")[1])) == ["path", "start", "end", "value", "unfamiliar"]
 
 
 def test_forecast(cli, rig):

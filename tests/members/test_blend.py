@@ -45,7 +45,7 @@ def test_logits_of_noise_are_dropped():
     random = np.random.default_rng(0)
     classes, noise = random.integers(3, size=2000), random.standard_normal((2, 2000, 3))
     logits = np.stack([2 * np.eye(3)[classes] + noise[0], 3 * noise[1]])
-    assert weigh(LogLoss(logits, classes, np.zeros(3)), np.array([0.25, 0.75])).tolist() == [1, 0]
+    assert weigh(LogLoss(logits, classes, np.zeros(3), 2000), np.array([0.25, 0.75])).tolist() == [1, 0]
 
 
 # The example member that the manual shows.
@@ -68,7 +68,7 @@ def levels(seed):
 def test_a_new_member_is_weighed_saved_streamed_and_exported(registered, tmp_path):
     Regressor(steps=10).fit(*levels(0)).save(tmp_path / "model")
     model, (X, y) = patchloom.load(tmp_path / "model"), levels(1)
-    assert model.members_["weight"].to_dict() == {"transformer": 0, "ridge": 0, "means": 1}
+    assert model.members_["weight"].to_dict() == {"transformer": 0, "ridge": 0, "trees": 0, "means": 1}
     np.testing.assert_allclose(model.predict(X), y, atol=1e-5)
     assert_same_rows(streamed(model.stream(), np.hstack(X[:5])), model.annotate(np.hstack(X[:5])))
     assert patchloom.export(model, tmp_path / "model.onnx") < 1e-4
@@ -77,7 +77,8 @@ def test_a_new_member_is_weighed_saved_streamed_and_exported(registered, tmp_pat
 def test_a_dropped_member_costs_nothing(registered, tmp_path):
     model, calls = Regressor(steps=10).fit(*levels(0)), []
     model.save(tmp_path)
-    assert {name.partition(".")[0] for name in load_file(next(tmp_path.glob("weights*")))} == {"transformer", "means"}
+    saved = {name.partition(".")[0] for name in load_file(next(tmp_path.glob("weights*")))}
+    assert saved == {"transformer", "means", "trees", "familiarity"}  # not the ridge; the trees are the baseline
     model.predictor_.transformer.tokenizer.register_forward_hook(lambda *_: calls.append(1))
     model.predict(levels(1)[0])
     assert not calls

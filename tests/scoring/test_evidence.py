@@ -133,4 +133,4 @@ def test_a_report_in_a_browser_keeps_labels_as_text(cli, tmp_path):
         [*command, (tmp_path / "a.html").as_uri()], capture_output=True, text=True, timeout=120
     ).stdout
     assert ("&lt;script&gt;" in page, "Confusion matrix" in page, "commonest class" in page) == (True, True, True)
-    assert ("<script" in page, "<b>" in page, page.count("<img"), "<title>ran" in page) == (False, False, 1, False)
+    assert ("<script" in page, "<b>" in page, page.count("<img"), "<title>ran" in page) == (False, False, 2, False)

@@ -105,7 +105,7 @@ def test_labels_spelled_otherwise_than_in_training_count_as_theirs(classifier):
 
 
 def test_the_model_scored_and_the_one_saved_are_of_one_recipe(monkeypatch):
-    monkeypatch.setattr("patchloom.windows.ridge._FEW_WINDOWS", 50)
+    monkeypatch.setattr("patchloom.windows.members.ridge._FEW_WINDOWS", 50)
     fitted, fit = [], Classifier.fit
     monkeypatch.setattr(Classifier, "fit", lambda model, data: fitted.append(model) or fit(model, data))
     for count, blended in (60, False), (50, True):

@@ -17,7 +17,7 @@ from patchloom.windows.pretrainer import masked_patches
 @pytest.fixture(autouse=True)
 def no_ridge(monkeypatch):
     """It would answer well by itself, and hide whether the weights were taken over."""
-    monkeypatch.setattr("patchloom.windows.ridge._FEW_WINDOWS", 0)
+    monkeypatch.setattr("patchloom.windows.members.ridge._FEW_WINDOWS", 0)
 
 
 @pytest.mark.parametrize("stride", [8, 3])
@@ -66,9 +66,9 @@ def test_a_classifier_keeps_what_it_knew_and_leaves_its_source_alone():
 def test_a_regressor_keeps_its_unit(monkeypatch):
     amplitude = np.linspace(1, 5, 40)
     X = amplitude[:, None, None] * np.sin(np.arange(64) / 2)
-    source = Regressor(steps=100).fit(X, amplitude)
+    source = Regressor(steps=100, members="transformer").fit(X, amplitude)
     monkeypatch.setattr("patchloom.windows.patch_layout._LEARNING_RATE", 0)
-    later = Regressor(init=source, steps=1).fit(X[20:], amplitude[20:])
+    later = Regressor(init=source, steps=1, members="transformer").fit(X[20:], amplitude[20:])
     np.testing.assert_allclose(later.predict(X), source.predict(X), atol=1e-4)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_same_rows, streamed
+from helpers import assert_same_rows, frame, streamed
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -148,8 +148,8 @@ def test_irregular_readings_in_one_long_table_from_the_command_line(cli, tmp_pat
     options = "--label ill --group stay --variable test --value result --steps 100"
     status, output, errors = cli("fit", "classify", path, *options.split(), "--out", tmp_path / "model")
     assert (status, "12 bins" in errors, "auroc" in output) == (0, True, True), errors
-    labels = [int(line.split(",")[-2]) for line in cli("predict", tmp_path / "model", path)[1].splitlines()[1:]]
-    assert (np.array(labels) == np.arange(80) % 2).mean() > 0.9
+    rows = frame(cli("predict", tmp_path / "model", path)[1])
+    assert (rows["stay"].tolist(), (rows["label"] == rows["stay"] % 2).mean() > 0.9) == (list(range(80)), True)
 
 
 def test_windows_along_a_long_recording_of_events():

@@ -122,7 +122,7 @@ def test_annotate_uses_the_recordings_timestamps_and_gives_no_label_in_a_gap(cla
     stamps = pd.date_range("2024-01-01", periods=128, freq="20ms", tz="UTC")
     recording = table(np.hstack([X_NEW[0], X_NEW[1]])).set_index(stamps[:64].append(stamps[64:] + pd.Timedelta("1h")))
     rows = classifier.annotate(recording)
-    assert list(rows) == ["start", "end", "label", "probability", "warming_up"]
+    assert list(rows) == ["start", "end", "label", "probability", "warming_up", "unfamiliar"]
     assert rows.iloc[0].tolist()[:3] == [stamps[0], stamps[64], "slow"]
     assert rows.iloc[-1].tolist()[:3:2] == [stamps[64] + pd.Timedelta("1h"), "fast"]
     assert (rows["end"] - rows["start"] == pd.Timedelta("1.28s")).all()
@@ -137,7 +137,7 @@ def test_a_rare_class_is_learned_and_visible():
 
     result = patchloom.evaluate(Classifier(steps=80).fit(*cases(0)), *cases(1))
     assert result.per_class.loc["fast", ["count", "recall"]].tolist() == [6, 1]
-    assert result["macro_f1"] > 0.9 > 0.5 > result.baseline["macro_f1"]
+    assert result["macro_f1"] > 0.9 > 0.5 > result.others["commonest class"]["macro_f1"]
 
 
 def test_probabilities_are_calibrated():

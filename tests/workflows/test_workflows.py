@@ -61,7 +61,8 @@ def test_predict_files_returns_or_writes_the_rows_of_annotate(classifier, cli, t
     write_runs(runs := tmp_path / "runs", 2)
     rows = predict_files(classifier, runs)
     expected = pd.concat([classifier.annotate(file) for file in sorted(runs.iterdir())], ignore_index=True)
-    pd.testing.assert_frame_equal(rows.drop(columns="path"), expected, atol=1e-5)
+    pd.testing.assert_frame_equal(rows.drop(columns=["path", "group"]), expected, atol=1e-5)
+    assert rows["group"].unique().tolist() == ["0", "1"]
     assert predict_files(classifier, runs, tmp_path / "rows.parquet") is None
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "rows.parquet"), rows)
     classifier.save(tmp_path / "m"), predict_files(tmp_path / "m", runs, text := io.StringIO(), embed=True, per="case")

@@ -1,11 +1,12 @@
 """`patchloom demo`: the whole job on a simulated pump rig, through the commands that a user would type."""
 
 import shlex
+import shutil
 import sys
 import time
 from contextlib import chdir, nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Annotated
 
 import typer
@@ -15,11 +16,13 @@ from patchloom.cli.terminal import tell
 from patchloom.errors import InputError
 
 _MACHINES = 20
-_SECONDS = 1.5
+_SECONDS = 3
 _COMMANDS = [
-    "fit classify runs.csv --label condition --group machine --window 2rev --patch 0.25rev "
+    "inspect pump20_inner_race.parquet --rate 25600 --rpm 1525 --bpfo 3.58 --bpfi 5.42",
+    "fit classify runs.csv --label condition --group machine --bpfo 3.58 --bpfi 5.42 "
     "--test-groups pump17,pump18,pump19,pump20 --out model",
-    "predict model pump20_outer_race.parquet --per case",
+    "predict model pump20_outer_race.parquet --rpm 1525 --per case",
+    "explain model pump20_inner_race.parquet --rpm 1525 --out .",
     "fit detect pump1_running.parquet --rate 25600 --rpm 1500 --false-alarms 1/day --out detector",
 ]
 _NORMAL_SECONDS, _REPLAY_SECONDS, _ONSET = 20, 8, 3
@@ -42,6 +45,9 @@ def demo(
                 if status := command.find_root().command.main(shlex.split(line), standalone_mode=False):
                     raise typer.Exit(status)
             _replay(patchloom.load("detector"))
+        picture = Path(out or mkdtemp(prefix="patchloom-demo-"), "diagnosis.png")
+        shutil.move(Path(folder, "pump20_inner_race.parquet.explained.png"), picture)
+        tell(f"\nOpen {picture} to see why pump20's inner race was blamed.")
 
 
 def _replay(detector: "patchloom.AnomalyDetector") -> None:
@@ -66,15 +72,18 @@ def _write_rig(folder: Path) -> None:
 
     from patchloom.data import simulate
 
-    tell(f"Simulating {_MACHINES} pumps at {simulate.RPM:,.0f} rpm and {simulate.RATE:,.0f} Hz, with bearing faults")
+    tell(
+        f"Simulating {_MACHINES} pumps at about {simulate.RPM:,.0f} rpm and {simulate.RATE:,.0f} Hz, with bearing faults"
+    )
     folder.mkdir(parents=True, exist_ok=True)
     runs = []
     for machine in range(1, _MACHINES + 1):
+        rpm = round(simulate.speed(machine, _SECONDS).mean())
         for condition in simulate.CONDITIONS:
             path = f"pump{machine}_{condition}.parquet"
             signal = simulate.pump(machine, condition, _SECONDS)
             pd.DataFrame(signal.T, columns=simulate.CHANNELS).to_parquet(folder / path)
-            runs.append({"path": path, "condition": condition, "machine": f"pump{machine}"})
+            runs.append({"path": path, "condition": condition, "machine": f"pump{machine}", "rpm": rpm})
     running = simulate.pump(1, "healthy", _NORMAL_SECONDS)
     pd.DataFrame(running.T, columns=simulate.CHANNELS).to_parquet(folder / "pump1_running.parquet")
-    pd.DataFrame(runs).assign(rate=simulate.RATE, rpm=simulate.RPM).to_csv(folder / "runs.csv", index=False)
+    pd.DataFrame(runs).assign(rate=simulate.RATE).to_csv(folder / "runs.csv", index=False)

@@ -16,7 +16,9 @@ app = typer.Typer(help="Train a model, score it on data that it did not train on
 
 _TRAINING = f"refit {FIRST_READING} rpm patch stride tokenizer mix_channels size steps init random_state time_limit"
 _RUNNING = "device progress json"
-_OF_WINDOWS = "label group window hop classes background test test_groups members history align"
+_OF_WINDOWS = (
+    "label group window hop classes background test test_groups members normal history align bpfo bpfi bsf ftf"
+)
 _HOLDOUT = "test test_groups folds refit"
 
 
@@ -31,6 +33,7 @@ def fit_windows(
         str, Option(help="To regress a varying label: its value at a window's end, or its mean.")
     ] = "end",
     folds: Annotated[int | None, Option(help="Score by cross-validation.")] = None,
+    miss_rate: Annotated[float | None, Option(help="With --normal: the most of the faults that may pass it.")] = None,
     max_tokens: Annotated[int, Option(help="With a token for each event: the most in one window.")] = 512,
     causal: Annotated[bool, Option(help="Answer at every stride of a stream, from cached attention.")] = False,
     backbone: Annotated[str, Option(help="For photos: a hub name, a folder, scratch, or auto (DINOv2).")] = "auto",
@@ -51,6 +54,7 @@ def fit_windows(
         return _fit(patchloom.ImageClassifier, data, out, options)
     _refuse(changed & {"backbone", "finetune", "image_size", "precision"}, "photos, but these are recordings")
     _refuse(changed & {"target"} if classify else set(), "fit regress")
+    _refuse(set() if classify else changed & {"normal", "miss_rate"}, "fit classify")
     return _fit(patchloom.Classifier if classify else patchloom.Regressor, data, out, options)
 
 
@@ -90,6 +94,8 @@ def _fit(estimator: type[Any], data: list[str], out: Path, options: dict[str, An
     report = None if is_follower() else options.get("report")
     check_report(report)
     model = estimator(**pick(options, *estimator().get_params()))
+    if hasattr(model, "normal"):  # a classifier's is one class, and not an option for reading
+        model.normal = options.pop("normal")
     result = patchloom.fit_and_score(model, data, out=out, **pick(options, _HOLDOUT, LABELLING, FIRST_READING))
     if is_follower():
         return

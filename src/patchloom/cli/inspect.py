@@ -7,20 +7,20 @@ from typing import Annotated, Any
 from typer import Option
 
 import patchloom
-from patchloom.cli.options import FIRST_READING, Data, pick, shared
+from patchloom.cli.options import FIRST_READING, SHAFT, Data, pick, shared
 from patchloom.cli.terminal import check_picture, exit_if_unread
 from patchloom.errors import InputError
 from patchloom.scoring.tables import printable
 
 
-@shared("join label group", FIRST_READING, "rpm")
+@shared("join label group", FIRST_READING, SHAFT)
 def inspect(
     data: Data,
     json: Annotated[bool, Option("--json", help="Print a line of JSON for each file.")] = False,
-    plot: Annotated[Path | None, Option(help="Draw the signal with patch boundaries: .png, .svg or .pdf.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw the signal and its spectra: .png, .svg or .pdf.")] = None,
     **options: Any,
 ) -> None:
-    """Show what recordings hold, and suggest a patch."""
+    """Show what recordings hold, suggest a patch, and name a bearing's likely fault."""
     from patchloom.reading.files import find_recordings
     from patchloom.reading.options import ReadOptions
     from patchloom.reading.recordings import read_joined
@@ -33,7 +33,7 @@ def inspect(
         check_picture(plot)
     for source in sources:
         try:
-            found = patchloom.inspect(source, **pick(options, "rpm label group"), **reading)
+            found = patchloom.inspect(source, **pick(options, SHAFT, "label group"), **reading)
         except InputError as error:
             if len(sources) == 1:
                 raise

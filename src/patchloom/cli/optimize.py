@@ -23,8 +23,8 @@ def optimize(
     **options: Any,
 ) -> None:
     """Make the fastest image model that keeps its answers on photos like these."""
-    from patchloom.data.paths import IMAGE_SUFFIXES, find_files
     from patchloom.store.folder import check_destination
+    from patchloom.store.paths import IMAGE_SUFFIXES, find_files
 
     check_destination(out)
     if out.exists() and Path(model).exists() and out.samefile(model):

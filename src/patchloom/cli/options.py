@@ -1,11 +1,14 @@
 """Options that several commands share. They carry the Python names."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from patchloom.data.shaft import FAULTS
 
 Model = Annotated[str, Argument(help="A model folder, a checkpoint folder or a hub name.", show_default=False)]
 Data = Annotated[list[str], Argument(help="Files, folders or globs.", show_default=False)]
@@ -26,7 +29,7 @@ _SHARED: dict[str, tuple[Any, ...]] = {
     "group": (str, None, "The column that names the machine or person. A group is never on both sides of a split."),
     "classes": (str, None, "Labels to keep: 'walk,run'. 'walk=move,run=move' merges."),
     "background": (str, None, "A class for unlabelled time."),
-    "normal": (str, None, "For a detector: the labels that are not faults. Default: 0, normal, ok, healthy."),
+    "normal": (str, None, "The labels that are not faults. A detector's default: 0, normal, ok, healthy."),
     "test": (list[str], None, "Score on this data instead of a held-out part."),
     "test_groups": (str, None, "Score on these groups: '2,4'."),
     "refit": (bool, None, "Train on all the data after scoring. Default: unless a test set is named."),
@@ -38,7 +41,11 @@ _SHARED: dict[str, tuple[Any, ...]] = {
     "dayfirst": (bool, None, "How to read 01/02/2024.", "--dayfirst/--monthfirst"),
     "variable": (str, None, "In a long table: the column that names each reading."),
     "value": (str, None, "In a long table: the column that holds each reading."),
-    "rpm": (float, None, "Shaft speed, for lengths in revolutions."),
+    "rpm": (str, None, "Shaft speed. To inspect, classify or regress, it may be the name of a speed channel."),
+    **{
+        name: (float, None, f"The fault frequency of the {part}, over the shaft speed.")
+        for name, part in FAULTS.items()
+    },
     "window": (str, "auto", f"What one answer sees. {LENGTH}"),
     "hop": (str, "auto", "From one window to the next; auto is half a window."),
     "horizon": (str, "auto", f"How far ahead to forecast. {LENGTH}"),
@@ -65,6 +72,7 @@ _SHARED: dict[str, tuple[Any, ...]] = {
 }
 READING = "channels missing time rate dayfirst"  # a fitted model remembers the other ones
 FIRST_READING = f"{READING} exclude variable value"
+SHAFT = "rpm bpfo bpfi bsf ftf"
 LABELLING = "label group classes background normal"
 _LISTS = ("exclude", "missing", "normal", "test_groups", "targets", "known", "members", "quantiles")
 
@@ -94,6 +102,8 @@ def pick(options: dict[str, Any], *names: str) -> dict[str, Any]:
     """Those of the named options that were given, with lists and mappings in their Python form."""
     picked = {name: options[name] for name in " ".join(names).split() if options.get(name) is not None}
     picked |= {name: split_list(picked[name]) for name in _LISTS if name in picked}
+    with suppress(KeyError, ValueError):
+        picked["rpm"] = float(picked["rpm"])
     return picked | {name: _list_or_mapping(picked[name]) for name in ("channels", "classes") if name in picked}
 
 

@@ -13,13 +13,13 @@ import typer
 from typer import Option
 
 import patchloom
-from patchloom.cli.options import READING, Model, pick, shared
+from patchloom.cli.options import READING, SHAFT, Model, pick, shared
 from patchloom.cli.terminal import tell
 from patchloom.errors import InputError
 from patchloom.scoring.tables import write_json_lines
 
 
-@shared("", READING, "device")
+@shared("", READING, SHAFT, "device")
 def stream(
     model: Model,
     mqtt: Annotated[str | None, Option(help="Listen to mqtt://[user[:pass]@]host[:port]/topic.", metavar="URL")] = None,
@@ -43,7 +43,7 @@ def stream(
     if state is not None:
         check_writable(state)
     job = job_of(patchloom.load(model, device=options["device"]))
-    opener = partial(job.open_stream, hop, from_text=True, **pick(options, READING))
+    opener = partial(job.configured(pick(options, SHAFT)).open_stream, hop, from_text=True, **pick(options, READING))
     period = 1 / (options["rate"] or getattr(job.model, "rate_", None) or 1)
     with nullcontext() if state is None else owning(state):
         service = Service(opener, state, patience or max(10, 5 * period))

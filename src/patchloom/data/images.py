@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from patchloom.data.paths import IMAGE_SUFFIXES, find_files, is_path
 from patchloom.errors import MAX_PIXELS, InputError, check_limit
 from patchloom.feedback import note
 from patchloom.store.configs import Preprocessing
+from patchloom.store.paths import IMAGE_SUFFIXES, find_files, is_path
 
 # Pillow warns from 89 megapixels and refuses from 179. The stated limit is checked here instead.
 if Image.MAX_IMAGE_PIXELS is not None:

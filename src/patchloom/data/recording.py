@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from patchloom.data.account import Account
 from patchloom.data.clock import Clock, nominal_rate
+from patchloom.data.shaft import Shaft
 from patchloom.data.units import split_unit
 from patchloom.errors import MAX_CHANNELS, MAX_EVENTS, InputError, check_limit, check_positive, listed
 from patchloom.feedback import note
@@ -69,6 +70,7 @@ class Recording:
     stated_units: Mapping[str, str] = field(default_factory=dict)  # where the file gives them apart from the names
     annotations: pd.DataFrame | None = None  # the file's own: `start` and `end` in seconds, and `label`
     series: Any = None  # its id, where a table holds several
+    shaft: Shaft = Shaft()  # noqa: RUF009  its machine's speed and bearing, where a manifest gives them
     account: Account = field(default_factory=Account)  # what became of each column and row that it was read from
 
     def __post_init__(self) -> None:

@@ -19,6 +19,7 @@ class Windows:
     high: np.ndarray
     case: np.ndarray  # the segment that it was cut from
     events: np.ndarray | None = None  # as in a `Signal`, placed among `samples`
+    shafts: np.ndarray | None = None  # for each signal, its first sample and then its `Shaft`; None if all are unknown
 
     @classmethod
     def of_cases(cls, cases: np.ndarray) -> "Windows":
@@ -129,6 +130,8 @@ class Corpus:
         kind = np.result_type(*{signal.values.dtype for signal in signals})
         self.samples = np.empty((self.offsets[-1], len(signals[0].values)), kind)
         np.concatenate([signal.values.T for signal in signals], out=self.samples)
+        shafts = np.array([signal.recording.shaft for signal in signals])
+        self.shafts = np.c_[self.offsets[:-1], shafts] if shafts.any() else None
         self.events = None
         if tables := [signal.events for signal in signals if signal.events is not None]:
             self.events = np.asfortranarray(np.concatenate(tables))  # so that its places can be searched in place
@@ -163,7 +166,7 @@ class Corpus:
         rank = np.arange(len(case)) - (counts.cumsum() - counts)[case]
         starts = np.minimum(start[case] + rank * hop, end[case] - length)
         low, high = np.maximum(start, first)[case], np.minimum(end, last)[case]
-        return Windows(self.samples, length, starts, low, high, case, self.events)
+        return Windows(self.samples, length, starts, low, high, case, self.events, self.shafts)
 
     def forecasts(self, begin: np.ndarray, end: np.ndarray, context: int, horizon: int, hop: int) -> Windows:
         """Windows of context and target, for the targets between `begin` and `end` of each signal."""

@@ -10,7 +10,6 @@ import pandas as pd
 from msgspec import structs
 
 from patchloom.data.lengths import Length
-from patchloom.data.paths import are_paths
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.detection.calibration import measure_normal
@@ -32,6 +31,7 @@ from patchloom.reading.labelled.datasets import read_faults
 from patchloom.reading.options import ReadOptions
 from patchloom.reading.recordings import as_recordings
 from patchloom.reading.table import is_table
+from patchloom.store.paths import are_paths
 from patchloom.streaming.opening import joined_rows
 
 
@@ -86,7 +86,7 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
             if earlier is None:
                 schema = replace(Schema.of(recordings, self.align == "native"), causal=True)
                 schema.name_odd_ones(recordings)
-                layout = DetectorLayout.choose(self, schema, recordings, self.rpm or getattr(X, "rpm", None))
+                layout = DetectorLayout.choose(self, schema, recordings, self.fixed_rpm or getattr(X, "rpm", None))
             else:
                 layout = self.inherit(earlier.state.layout, recordings)
             tolerance, (layout, corpus) = self._tolerance(layout), layout.measured(recordings)

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from patchloom.data.labels import label_key, label_runs, one_per_case
-from patchloom.data.paths import are_paths
 from patchloom.errors import InputError, listed
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.labelled.datasets import as_dataset, read_dataset, read_faults
 from patchloom.reading.options import ReadOptions
 from patchloom.reading.recordings import as_recordings
+from patchloom.store.paths import are_paths
 
 _NORMAL = ("0", "false", "no", "normal", "ok", "good", "healthy", "nominal", "baseline")
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from patchloom.data.paths import are_paths
 from patchloom.detection.detector import AnomalyDetector
 from patchloom.detection.faults import faulty, normal_starts, with_faults
 from patchloom.detection.metrics import score_alarms
@@ -21,6 +20,7 @@ from patchloom.reading.options import as_list
 from patchloom.reading.pieces import is_large
 from patchloom.scoring.evaluation import Evaluation
 from patchloom.scoring.holdout import GIVEN, TEST_SHARE, Fitter, Holdout, announce_channels, check_channels
+from patchloom.store.paths import are_paths
 
 
 class DetectionJob(SensorJob[AnomalyDetector]):
@@ -70,7 +70,7 @@ class DetectionFitter(Fitter[AnomalyDetector, Dataset]):
     def score(self, data: Dataset, holdout: Holdout[Dataset]) -> Evaluation:
         holdout.refuse("a detector is tested on what follows its normal running", "test_groups", "folds")
         normal = as_list(self.options.get("normal")) or None
-        lengths, rpm = normal_starts(data, normal), self.template.rpm or data.rpm
+        lengths, rpm = normal_starts(data, normal), self.template.fixed_rpm or data.rpm
 
         def heads(ends: list[int]) -> Dataset:
             part = Dataset([recording.head(end) for recording, end in zip(data.recordings, ends, strict=True) if end])

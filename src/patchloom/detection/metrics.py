@@ -63,7 +63,7 @@ def score_alarms(
     baseline = _scores(table[table["who"] == "baseline"], timed) | ({"false_alarms_a_day": np.nan} if timed else {})
     result = Evaluation(_scores(ours, timed), "always alarm", baseline, count, "samples")
     result.details = pd.concat(timelines, ignore_index=True).assign(threshold=threshold)
-    result.picture = Picture("Alarm timeline", _timeline)
+    result.pictures = [Picture("Alarm timeline", _timeline)]
     if ours["group"].notna().any():
         by_group = {group: _scores(rows, timed) for group, rows in ours.groupby("group")}
         result.per_group = pd.DataFrame.from_dict(by_group, orient="index").rename_axis("group")

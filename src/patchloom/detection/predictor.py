@@ -129,7 +129,8 @@ class DetectorPredictor(Predictor[DetectorState, NextPatchTransformer]):
         moments = rows[[f"score_{name}" for name in layout.schema.channels]].set_axis(layout.schema.channels, axis=1)
         # The mean of the highest twentieth, so that a lasting deviation outranks a blip.
         weights = moments[moments >= moments.quantile(0.95)].mean().sort_values(ascending=False)
-        return SensorExplanation(None, weights, moments, signal.values[:, : len(rows) * layout.architecture.stride])
+        samples = signal.values[:, : len(rows) * layout.architecture.stride]
+        return SensorExplanation(None, weights, moments, samples, layout.schema)
 
 
 def new_network(layout: DetectorLayout) -> NextPatchTransformer:

@@ -49,7 +49,7 @@ def backtest(model: ForecastPredictor, recordings: list[Recording], starts: list
     result.notes += [caveat] if caveat else []
     if layout.roles.known:
         result.notes.append("the covariates known ahead were given their true values")
-    result.details, result.picture = _listed(model, corpus, prepared, windows), Picture("The last forecasts", _fan)
+    result.details, result.pictures = _listed(model, corpus, prepared, windows), [Picture("The last forecasts", _fan)]
     return result
 
 

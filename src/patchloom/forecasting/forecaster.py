@@ -19,7 +19,7 @@ from patchloom.errors import InputError
 from patchloom.feedback import few_notes
 from patchloom.forecasting.backtests import backtest, best_season
 from patchloom.forecasting.covariates import ChannelRoles
-from patchloom.forecasting.forecasts import as_levels, forecast
+from patchloom.forecasting.forecasts import forecast
 from patchloom.forecasting.intervals import Intervals
 from patchloom.forecasting.layout import ForecastLayout, check_room
 from patchloom.forecasting.member import ForecastTask
@@ -27,6 +27,7 @@ from patchloom.forecasting.network import ForecastNetwork, network_for
 from patchloom.forecasting.predictor import MEMBERS, ForecastPredictor, ForecastState
 from patchloom.members.blend import fit_blend, refit_blend
 from patchloom.members.member import choose_members
+from patchloom.models.fitted import as_levels
 from patchloom.models.parallel import on_workers
 from patchloom.models.predictor import remember
 from patchloom.models.sensor import Learned, SensorModel
@@ -128,7 +129,7 @@ class Forecaster(SensorModel[ForecastPredictor]):
     def _validation_lengths(self, lengths: np.ndarray, horizon: int, rate: float | None) -> np.ndarray:
         if 0 < (share := pd.to_numeric(self.validation, errors="coerce")) < 1:
             return np.maximum(np.round(lengths * share).astype(np.int64), horizon)
-        if (length := to_samples("validation", self.validation, rate, self.rpm)) < horizon:
+        if (length := to_samples("validation", self.validation, rate, self.fixed_rpm)) < horizon:
             raise InputError(f"the validation part of {length:,} samples is shorter than the horizon of {horizon:,}")
         return np.full(len(lengths), length)
 
@@ -205,7 +206,7 @@ class Forecaster(SensorModel[ForecastPredictor]):
         self, count: int | None = None, *, state: str | os.PathLike[str] | None = None, hop: Length = 1, **options: Any
     ) -> LiveStream:
         """A forecast every `hop`, once a context has come: `horizon_` rows, with the last sample seen as `origin`."""
-        plan = replace(self._fitted.scan_plan(), hop=to_samples("hop", hop, self.rate_, self.rpm))
+        plan = replace(self._fitted.scan_plan(), hop=to_samples("hop", hop, self.rate_, self.fixed_rpm))
         return self._open_stream(plan, count, state, **options)
 
 

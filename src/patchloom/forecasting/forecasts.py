@@ -8,7 +8,6 @@ import pandas as pd
 
 from patchloom.data.grid import Signal
 from patchloom.data.labels import label_key
-from patchloom.data.paths import is_path
 from patchloom.data.recording import Recording, as_floats
 from patchloom.errors import InputError, listed
 from patchloom.feedback import few_notes, note
@@ -17,6 +16,7 @@ from patchloom.forecasting.predictor import ForecastPredictor
 from patchloom.reading.options import ReadOptions, find_column
 from patchloom.reading.recordings import as_recording, as_recordings
 from patchloom.reading.table import is_table
+from patchloom.store.paths import is_path
 
 _BATCH_SAMPLES = 2**22  # cases are often overlapping views of one series, which must not be copied all at once
 
@@ -30,13 +30,6 @@ class _Origin(NamedTuple):
     gain: np.ndarray
     future: np.ndarray
     calendar: np.ndarray
-
-
-def as_levels(quantiles: Any) -> np.ndarray:
-    levels = pd.to_numeric(pd.Series(np.ravel(quantiles)), errors="coerce").to_numpy(float)
-    if not len(levels) or not ((levels > 0) & (levels < 1)).all():
-        raise InputError(f"quantiles are {listed(np.ravel(quantiles))}; each must lie between 0 and 1, such as 0.9")
-    return levels
 
 
 def forecast(model: ForecastPredictor, X: Any, future: Any, levels: np.ndarray | None) -> Any:

@@ -13,7 +13,8 @@ from patchloom.data.recording import Recording
 from patchloom.errors import InputError, listed
 from patchloom.forecasting.backtests import backtest
 from patchloom.forecasting.forecaster import Forecaster
-from patchloom.forecasting.forecasts import as_levels, tabulate
+from patchloom.forecasting.forecasts import tabulate
+from patchloom.models.fitted import as_levels
 from patchloom.models.job import ExportPlan, Request
 from patchloom.models.sensor_job import SensorJob, with_path
 from patchloom.reading.recordings import as_recordings, last_piece

@@ -1,10 +1,10 @@
 """The blend: a weighted sum of members, with the weights that the validation data favours."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import permutations
-from typing import Any, Generic, Protocol
+from typing import Any, Generic, Protocol, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ class Contribution:
     metric: str | None = None
     score: float | None = None  # of the member alone
     adds: float | None = None  # how much worse the blend scores without it
+    needed: bool = False  # it is saved even with no weight
 
 
 class BlendTask(Protocol):
@@ -60,7 +61,7 @@ class Blend(nn.ModuleDict, Generic[AnyMember]):
 
     @property
     def members(self) -> dict[str, AnyMember]:
-        return dict(self.items())  # type: ignore[arg-type]
+        return {name: cast(AnyMember, self[name]) for name in self.contributions if name in self}
 
     def combine(self, output_of: Callable[[AnyMember], Any]) -> Any:
         """The weighted sum of the members' outputs. A member with no weight is not run."""
@@ -73,13 +74,15 @@ class Blend(nn.ModuleDict, Generic[AnyMember]):
 
     def require(self, ability: str) -> None:
         """Refuse, by name, a member that lacks the ability "streams" or "exports"."""
-        if unable := [name for name, member in self.items() if not getattr(member, ability)]:
+        if unable := [name for name, member in self.members.items() if not getattr(member, ability)]:
             raise InputError(f"the member {listed(unable)} never {ability}; fit the model with other members")
 
 
 def _is_kept(name: str, contributions: Mapping[str, Contribution]) -> bool:
     """The transformer is saved even with no weight, since `embed` and `init` use it."""
-    return name in contributions and (contributions[name].weight > 0 or name == TRANSFORMER)
+    return name in contributions and (
+        contributions[name].weight > 0 or contributions[name].needed or name == TRANSFORMER
+    )
 
 
 def fit_blend(
@@ -103,14 +106,16 @@ def fit_blend(
         if (team := current_team()) is not None:  # rounding must not make the workers keep different members
             weights = np.frombuffer(team.first_workers(weights.tobytes()))
         rows = [_contribution(loss, weights, index) for index in range(len(members))]
-    blend = Blend(members, {member.name: row for member, row in zip(members, rows, strict=True)})
+    pairs = zip(members, rows, strict=True)
+    blend = Blend(members, {member.name: replace(row, needed=member.is_needed(task)) for member, row in pairs})
     return blend.eval(), np.einsum("m,m...->...", weights.astype(outputs.dtype), outputs)
 
 
 def refit_blend(blend: Blend[Any], task: BlendTask) -> None:
     try:
         for name, member in reversed(blend.members.items()):
-            if blend.contributions[name].weight and task.run.stopped != "interrupted":
+            row = blend.contributions[name]
+            if (row.weight or row.needed) and task.run.stopped != "interrupted":
                 member.refit(task)
     except KeyboardInterrupt:  # the members are usable as they are
         if current_team() is not None:

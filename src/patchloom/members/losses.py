@@ -19,23 +19,25 @@ class Loss(Protocol):
 
 
 class LogLoss:
-    """For (members, cases, classes) logits. Each blend is judged at its best temperature."""
+    """For (members, cases, classes) logits, of which about `count` are independent. Each blend is calibrated."""
 
     metric, higher_is_better = "accuracy", True
 
-    def __init__(self, logits: np.ndarray, classes: np.ndarray, bias: np.ndarray) -> None:
-        self.logits, self.classes, self.bias = logits, classes, bias
+    def __init__(self, logits: np.ndarray, classes: np.ndarray, bias: np.ndarray, count: float) -> None:
+        self.logits, self.classes, self.bias, self.count = logits, classes, bias, count
 
     def _calibrated(self, weights: np.ndarray) -> tuple[np.ndarray, Calibration]:
         logits = np.einsum("m,mnk->nk", weights, self.logits)
         return logits, calibrate(logits, self.classes, self.bias)
 
     def __call__(self, weights: np.ndarray) -> float:
-        return self._calibrated(weights)[1].loss
+        return self._calibrated(weights)[1].loss * self.count / len(self.classes)
 
     def score(self, weights: np.ndarray) -> float:
         logits, calibration = self._calibrated(weights)
-        return float(np.mean((logits / calibration.temperature + self.bias).argmax(1) == self.classes))
+        return float(
+            np.mean((logits / calibration.temperature + calibration.prior * self.bias).argmax(1) == self.classes)
+        )
 
 
 class SquaredError:

@@ -38,6 +38,10 @@ class Member(nn.Module, Generic[Task]):
         """Its weight relative to the other members, before the validation data is looked at."""
         return 1.0
 
+    def is_needed(self, task: Task) -> bool:
+        """Whether it is refitted and saved even if the blend gives it no weight."""
+        return False
+
     def fit(self, task: Task) -> np.ndarray:
         """Train, and return the outputs for the validation data from before any training on that data."""
         raise NotImplementedError

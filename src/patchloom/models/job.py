@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
-from patchloom.errors import InputError, check_choice
+from patchloom.data.shaft import Shaft
+from patchloom.errors import InputError, check_choice, listed
 from patchloom.scoring.tables import ResultTable
 from patchloom.store.resume import ResumeStore
 
@@ -72,10 +73,16 @@ class Job(Generic[JobModel]):
             )
         given = {"quantiles": request.quantiles is not None, "future": request.future is not None}
         for name in (name for name in given if given[name] and name not in self.takes):
-            raise InputError(f"{name} is for a forecaster, not for this {kind} model")
+            raise InputError(f"{name} is not for this {kind} model")
         if request.top_k != 1 and "top_k" not in self.takes:
             raise InputError(f"top_k is for image models, but this is a {kind}")
         check_choice("per", request.per, ("auto", *self.rows_per))
+
+    def configured(self, options: dict[str, Any]) -> "Job[JobModel]":
+        """The job with any options that set up the model applied, and taken out of `options`."""
+        if given := [name for name in Shaft._fields if name in options]:
+            raise InputError(f"{listed(given)} is for a classifier or a regressor of recordings")
+        return self
 
     def find_files(self, paths: Any) -> list[Path]:
         """The files that the model takes, among files, folders and globs."""

@@ -106,8 +106,10 @@ class Layout(Struct, frozen=True, kw_only=True):
         least = max(16, 8 * self.architecture.stride)
         return SensorWatch(self.schema.longest_missing, self.schema.longest_flat, least)
 
-    def apply(self, function: Callable[[Tensor], Tensor], windows: Windows, device: torch.device) -> np.ndarray:
-        """`function` of every window, which it gets as float64 in the user's units."""
+    def apply(
+        self, function: Callable[..., Tensor], windows: Windows, device: torch.device, *extras: np.ndarray
+    ) -> np.ndarray:
+        """`function` of every window, which it gets as float64 in the user's units, and of its row of each extra."""
         # Batches are sized by samples and tokens, so that a thousand channels take no more memory than one.
         most = min(_BATCH_SAMPLES // windows.length, _BATCH_TOKENS // self.architecture.tokens(windows.length))
         size = max(1, most // len(self.schema.channels))
@@ -116,7 +118,11 @@ class Layout(Struct, frozen=True, kw_only=True):
         def answer(batch: slice) -> np.ndarray:
             with torch.inference_mode():
                 x = torch.from_numpy(np.ascontiguousarray(windows.take(batch), np.float64))
-                return function(x.to(device)).cpu().numpy()
+                return (
+                    function(x.to(device), *(torch.from_numpy(extra[batch]).to(device) for extra in extras))
+                    .cpu()
+                    .numpy()
+                )
 
         # One batch for each thread is faster than threads within each operation, and a busy core stalls no other.
         with few_threads(1) as threads:

@@ -27,6 +27,7 @@ AnyLayout = TypeVar("AnyLayout", bound=Layout)
 # The estimators are dataclasses so that they inherit these options. scikit-learn reads them from `__init__`.
 @dataclass(eq=False, repr=False, kw_only=True)
 class SensorOptions:
+    takes_speed_channel: ClassVar[bool] = False
     tokenizers: ClassVar[tuple[str, ...]] = ("auto", *TOKENIZERS)
 
     patch: Length = "auto"
@@ -37,7 +38,7 @@ class SensorOptions:
     steps: int | str = "auto"
     init: Model | str | os.PathLike[str] | None = None
     rate: float | None = None
-    rpm: float | None = None
+    rpm: float | str | None = None  # the classifier and the regressor also take the name of a speed channel
     random_state: int | None = 0
     time_limit: float | None = None
     device: str = "auto"
@@ -46,7 +47,8 @@ class SensorOptions:
     def start_run(self) -> Run:
         """Check the options, and start the clock of one fit."""
         for name in "time_limit", "rate", "rpm":
-            if getattr(self, name) is not None:
+            is_channel = name == "rpm" and self.takes_speed_channel and isinstance(self.rpm, str)
+            if getattr(self, name) is not None and not is_channel:
                 check_positive(name, getattr(self, name))
         check_choice("size", self.size, ("auto", *SIZES))
         if isinstance(self.tokenizer, str):
@@ -56,10 +58,14 @@ class SensorOptions:
         deadline = None if self.time_limit is None else time.monotonic() + float(self.time_limit)
         return Run(deadline, self.progress, np.random.default_rng(seed_of(self.random_state)))
 
+    @property
+    def fixed_rpm(self) -> float | None:
+        return None if self.rpm is None or (self.takes_speed_channel and isinstance(self.rpm, str)) else float(self.rpm)
+
     def samples(self, name: str, automatic: int, rate: float | None, rpm: float | None = None) -> int:
         """The length option of this name, in samples."""
         length = getattr(self, name)
-        return automatic if length in ("auto", None) else to_samples(name, length, rate, self.rpm or rpm)
+        return automatic if length in ("auto", None) else to_samples(name, length, rate, self.fixed_rpm or rpm)
 
     def training_steps(self, automatic: float) -> int:
         return round(automatic) if self.steps == "auto" else max(1, round(check_positive("steps", self.steps)))

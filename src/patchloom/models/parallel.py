@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from patchloom.data.paths import are_paths, is_path
 from patchloom.models.fitted import Fitted
 from patchloom.reading.files import find_recordings
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.runtime.workers import anywhere, distribute, in_parts
+from patchloom.store.paths import are_paths, is_path
 
 
 def on_workers(model: Fitted, method: str, X: Any, executor: Executor, folders_are_recordings: bool = False) -> Any:

@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from patchloom.data.grid import Signal
-from patchloom.data.paths import are_paths
 from patchloom.data.recording import Recording
 from patchloom.members.blend import Contribution
 from patchloom.models.layout import Layout
@@ -27,6 +26,7 @@ from patchloom.reading.table import is_table
 from patchloom.runtime.scanning import ScanPlan
 from patchloom.scoring.occlusion import SensorExplanation
 from patchloom.store.folder import to_plain
+from patchloom.store.paths import are_paths
 from patchloom.store.state import as_array, digest
 from patchloom.streaming.opening import rows_in_pieces
 

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 from torch import Tensor, nn
 
-from patchloom.data.paths import is_path
 from patchloom.errors import InputError
 from patchloom.feedback import note
 from patchloom.models.job import ExportPlan, Job, Request
@@ -24,6 +23,7 @@ from patchloom.reading.pieces import LARGE_BYTES, is_large, stored_bytes
 from patchloom.reading.recordings import read_joined
 from patchloom.runtime.workers import anywhere, as_given, distribute, part_size
 from patchloom.scoring.tables import check_output
+from patchloom.store.paths import is_path
 from patchloom.store.resume import ResumeStore, key_of, stamp
 from patchloom.streaming.live import LiveStream
 from patchloom.streaming.opening import joined_rows

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from patchloom.data.paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, PathLike, find_files
 from patchloom.errors import InputError, listed
 from patchloom.reading.formats import empatica, instruments, nested, parquet, physionet
 from patchloom.reading.formats.archives import is_archive
@@ -15,6 +14,7 @@ from patchloom.reading.formats.text.delimited import read_delimited
 from patchloom.reading.formats.text.spreadsheets import read_spreadsheet
 from patchloom.reading.table import Table
 from patchloom.reading.traces import Traces
+from patchloom.store.paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, PathLike, find_files
 
 _TRACE_READERS: dict[str, Callable[[Path], Traces]] = {
     **dict.fromkeys((".wav", ".flac"), instruments.read_sound),

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from patchloom.data.paths import is_path
 from patchloom.data.recording import Recording
 from patchloom.errors import available_memory
 from patchloom.feedback import note
@@ -13,6 +12,7 @@ from patchloom.reading.formats import parquet
 from patchloom.reading.formats.physionet import record_files
 from patchloom.reading.options import ReadOptions
 from patchloom.reading.table import Table
+from patchloom.store.paths import is_path
 
 LARGE_BYTES = 2**28  # a larger file is inspected and predicted in pieces
 PIECE_BYTES = 2**24

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.paths import are_paths, is_path
 from patchloom.data.recording import Recording
 from patchloom.errors import InputError
 from patchloom.feedback import few_notes
@@ -19,6 +18,7 @@ from patchloom.reading.options import ReadOptions, find_column, require_column
 from patchloom.reading.pieces import is_large, read_pieces, training_pieces
 from patchloom.reading.table import Table, as_table, is_table
 from patchloom.reading.tables import one_recording, table_parts
+from patchloom.store.paths import are_paths, is_path
 
 
 def read(source: Any, **options: Any) -> Recording:

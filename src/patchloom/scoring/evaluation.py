@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from patchloom.errors import InputError
 from patchloom.scoring.plots import Picture
 from patchloom.scoring.reports import write_report
+from patchloom.scoring.tables import check_output, write_tables
 
 _MEMBERS = "Members, scored on the validation data that chose their weights"
 
@@ -31,7 +33,9 @@ class Evaluation:
     notes: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # why each input that was left out could not be read
     details: pd.DataFrame | None = None  # the answers, forecasts or scores that a report draws
-    picture: Picture | None = None
+    pictures: list[Picture] = field(default_factory=list)
+    others: dict[str, dict[str, float]] = field(default_factory=dict)  # more scores to compare with, by name
+    rows: pd.DataFrame | None = None  # each scored case or window with its label and answer, the worst first
     members: pd.DataFrame | None = None  # the model's `members_`
 
     def __getitem__(self, name: str) -> float:
@@ -49,13 +53,23 @@ class Evaluation:
 
         result: dict[str, Any] = {"scores": plain(self.scores)}
         result["baseline"] = {"name": self.baseline_name, **plain(self.baseline)}
+        result["others"] = {name: plain(scores) for name, scores in self.others.items()}
         result |= {name: getattr(self, name) for name in ("count", "unit", "split", "notes", "unread")}
         for name, table in self.tables().items():
             result[name] = json.loads(table.reset_index().to_json(orient="records", double_precision=15))
         return result
 
     def summary(self) -> pd.DataFrame:
-        return pd.DataFrame([self.scores, self.baseline], ["model", self.baseline_name]).dropna(axis=1, how="all")
+        rows = {"model": self.scores, self.baseline_name: self.baseline} | self.others
+        return pd.DataFrame(rows.values(), list(rows)).dropna(axis=1, how="all")
+
+    def write_rows(self, path: str | os.PathLike[str]) -> None:
+        """Write `rows` as CSV, Parquet or JSON Lines. Paths are relative to that file, so it is a manifest too."""
+        if self.rows is None:
+            raise InputError("only a classifier, a regressor or an image model has scored rows to write")
+        check_output(out := Path(path), sources := self.rows["path"].unique())
+        moved = {source: os.path.relpath(source, out.parent) for source in sources}
+        write_tables([self.rows.assign(path=self.rows["path"].map(moved))], out)
 
     def report(self, path: str | os.PathLike[str], title: str = "patchloom report") -> None:
         """Write the scores and a picture of the answers as one self-contained HTML file."""
@@ -63,7 +77,7 @@ class Evaluation:
         tables = {"Beside the baseline": self.summary().T.rename_axis("score")}
         for name, table in self.tables().items():
             tables[_MEMBERS if name == "members" else name.replace("_", " ").capitalize()] = table
-        write_report(Path(path), title, scored, self.notes + self.unread[:20], tables, self.picture, self.details)
+        write_report(Path(path), title, scored, self.notes + self.unread[:20], tables, self.pictures, self.details)
 
     def __str__(self) -> str:
         style = {"float_format": "{:.4g}".format, "max_rows": 40, "na_rep": "-"}

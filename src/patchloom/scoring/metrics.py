@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from patchloom.data.labels import label_key
+from patchloom.data.labels import label_key, spelling_key
 from patchloom.scoring.evaluation import Evaluation
 from patchloom.scoring.plots import Picture
 
@@ -19,14 +19,14 @@ def score_labels(answers: pd.DataFrame, unit: str) -> Evaluation:
     answers = answers.assign(**{name: answers[name].map(label_key) for name in ("truth", "label", "baseline")})
     result = _scored(answers, "label", _label_scores, "commonest class", unit)
     result.per_class = _by_class(answers["truth"], answers["label"])
-    result.picture = Picture("Confusion matrix", _confusion)
+    result.pictures = [Picture("Confusion matrix", _confusion)]
     return result
 
 
 def score_values(answers: pd.DataFrame, unit: str) -> Evaluation:
     """Score a table of `truth`, `value`, `baseline` and `group`."""
     result = _scored(answers, "value", _value_scores, "training mean", unit)
-    result.picture = Picture("Predicted against true", _scatter)
+    result.pictures = [Picture("Predicted against true", _scatter)]
     return result
 
 
@@ -81,3 +81,17 @@ def _scatter(figure: "Figure", answers: pd.DataFrame) -> None:
     axes.plot(some["truth"], some["value"], ".", alpha=0.5)
     axes.axline((some["truth"].mean(),) * 2, slope=1, color="grey", linewidth=0.8)
     axes.set(xlabel="true", ylabel="predicted")
+
+
+def worst_first(answers: pd.DataFrame) -> pd.DataFrame:
+    """From a scored table to an evaluation's `rows`, whose `label` is the truth. The surest wrong answers lead."""
+    rows = answers.rename(columns={"truth": "label", "label": "answer", "value": "answer"}).dropna(axis=1, how="all")
+    if "probability" in rows:
+        right = rows["label"].map(spelling_key) == rows["answer"].map(spelling_key)
+        rows, badness = rows.assign(right=right), np.where(right, -rows["probability"], rows["probability"])
+    else:
+        rows = rows.assign(error=rows["answer"] - rows["label"])
+        badness = rows["error"].abs().to_numpy()
+    return rows.drop(columns=["normal", "baseline", "digest"], errors="ignore").iloc[
+        np.argsort(-badness, kind="stable")
+    ]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from patchloom.data.shaft import FAULT_MULTIPLES, FAULTS, Shaft
 from patchloom.errors import check_picture_name
 from patchloom.store.atomic import publishing
 
@@ -61,3 +62,13 @@ def panels(figure: "Figure", details: pd.DataFrame, by: str) -> Iterator[tuple[A
         axes.set_title(str(name)[-70:], fontsize=9, loc="left")
         yield axes, rows
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=4, frameon=False)
+
+
+def label_orders(axes: Any, shaft: Shaft) -> None:
+    """For axes that run along orders of the shaft's speed: the scale in Hz, and the fault frequencies' harmonics."""
+    axes.set_xlabel(f"orders: times per revolution, at {shaft.rpm:,.0f} rpm")
+    axes.secondary_xaxis("top", (lambda order: order * shaft.rpm / 60, lambda hz: hz * 60 / shaft.rpm)).set_xlabel("Hz")
+    for (name, part), colour in zip(FAULTS.items(), ("C0", "C3", "C2", "C4"), strict=True):
+        if order := getattr(shaft, name) * FAULT_MULTIPLES[name]:
+            style = {"color": colour, "linestyle": "--", "linewidth": 0.9, "transform": axes.get_xaxis_transform()}
+            axes.vlines(order * np.arange(1, 4), 0, 1, label=f"{part} ({order:.4g} per revolution)", **style)

@@ -35,21 +35,21 @@ def write_report(
     opening: str,
     notes: list[str],
     tables: dict[str, pd.DataFrame],
-    picture: Picture | None,
+    pictures: list[Picture],
     details: pd.DataFrame | None,
 ) -> None:
-    """The picture of the `details` goes after the first table."""
+    """The pictures of the `details` go after the first table."""
     from patchloom.scoring.fonts import rendered
 
     sections = []
     for heading, rows in tables.items():
         cells = rows.reset_index().to_html(index=False, border=0, float_format="{:.4g}".format, na_rep="-", escape=True)
         sections.append(f"<h2>{heading}</h2><div>{cells}</div>")
-    if picture is not None:
+    for place, picture in enumerate(pictures, 1):
         with new_figure(9, 5) as figure:
             picture.draw(figure, details)
             source = "data:image/png;base64," + base64.b64encode(rendered(figure, "png", 110)).decode()
-        sections.insert(1, f'<h2>{picture.heading}</h2><img alt="{picture.heading}" src="{source}">')
+        sections.insert(place, f'<h2>{picture.heading}</h2><img alt="{picture.heading}" src="{source}">')
     name, _, about = title.partition(": ")
     parts = [f"<h1>{escape(name)}</h1><p>{escape(about)}</p><p>{escape(opening)}</p>"]
     parts += [f'<p class="note">{escape(note)}</p>' for note in notes] + sections

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-_TEMPERATURES = np.geomspace(20, 1 / 8, 100)
+_TEMPERATURES = np.geomspace(20, 1 / 16, 60)
+_PRIORS = (1.0, 0.5, 1.5, 0.0, -0.5, -1.0)
 
 
 class Calibration(NamedTuple):
     temperature: float
     loss: float  # the cross-entropy at that temperature, summed over the cases
+    prior: float  # the factor on the bias
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -18,10 +20,20 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def calibrate(logits: np.ndarray, classes: np.ndarray, bias: np.ndarray | float = 0.0) -> Calibration:
-    """The temperature at which `logits / temperature + bias` best predicts the classes of held-out cases."""
+    """The values at which `logits / temperature + prior * bias` best predicts the classes of held-out cases.
+
+    `bias` is what the classes' frequencies call for. Logits that already lean to the common classes need less of it.
+    """
     # The targets are softened, as Platt proposed, so that a few right answers do not lead to certainty.
     smoothing = 1 / (len(logits) + 2)
     targets = np.full(logits.shape, smoothing / (logits.shape[1] - 1))
     targets[np.arange(len(logits)), classes] = 1 - smoothing
-    losses = [-(targets * np.log(softmax(logits / each + bias) + 1e-300)).sum() for each in _TEMPERATURES]
-    return Calibration(float(_TEMPERATURES[np.argmin(losses)]), float(min(losses)))
+    best = Calibration(1.0, np.inf, 1.0)
+    for prior in _PRIORS if np.ptp(bias) > 0.5 else _PRIORS[:1]:
+        # (classes, temperatures, cases), since sums over a short last axis are slow
+        scaled = (logits.T[:, None] / _TEMPERATURES[:, None] + prior * np.reshape(bias, (-1, 1, 1))).astype(np.float32)
+        scaled -= scaled.max(0)
+        losses = np.log(np.exp(scaled).sum(0)).sum(1) - np.einsum("ktn,nk->t", scaled, targets)
+        if (loss := float(losses.min()) + 0.25 * (prior - 1) ** 2) < best.loss:
+            best = Calibration(float(_TEMPERATURES[losses.argmin()]), loss, prior)
+    return best

@@ -35,15 +35,21 @@ class Ridge:
             yield (directions @ (projected / (energies.clamp(min=0) + strength * unit).unsqueeze(1))).float()
 
 
-def solve_wide(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight and bias of a ridge regression with more features than cases. Leave-one-out picks the penalty."""
+def solve_wide(
+    x: Tensor, targets: Tensor, penalty: float | None = None, emphasis: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a ridge regression with more features than cases.
+
+    Without a `penalty`, leave-one-out picks one. Features count alike, or by their `emphasis`.
+    """
     mean, scale = x.mean(0), (x.std(0, correction=0) + 1e-2) * x.shape[1] ** 0.5
+    scale = scale if emphasis is None else scale * emphasis.square().mean().sqrt() / emphasis
     standard, target_mean = (x - mean) / scale, targets.mean(0)
     # This is the dual form. The added constant stands for the bias.
     values, vectors = torch.linalg.eigh((standard @ standard.T).double() + 100)
     rotated, solutions = vectors.T @ (targets - target_mean), []
-    for penalty in _WIDE_PENALTIES:
-        inverse = 1 / (values.clamp(min=0) + penalty)
+    for strength in [penalty] if penalty else _WIDE_PENALTIES:
+        inverse = 1 / (values.clamp(min=0) + strength)
         dual = vectors @ (rotated * inverse.unsqueeze(1))
         solutions.append((float((dual / (vectors.square() @ inverse).unsqueeze(1)).square().sum()), dual))
     weight = min(solutions, key=lambda solution: solution[0])[1].T.float() @ standard / scale

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from patchloom.data.paths import IMAGE_SUFFIXES, find_files
 from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 from patchloom.models.job import ExportPlan, Job, Request
 from patchloom.scoring.tables import Rows, as_frame
 from patchloom.store.folder import to_plain
+from patchloom.store.paths import IMAGE_SUFFIXES, find_files
 from patchloom.store.resume import ResumeStore, key_of, stamp
 from patchloom.vision.model import ImageModel
 
@@ -64,7 +64,7 @@ class ImageJob(Job[ImageModel]):
     def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> "Evaluation":
         from patchloom.data.labels import label_key
         from patchloom.reading.labelled.photos import as_photos
-        from patchloom.scoring.metrics import score_labels
+        from patchloom.scoring.metrics import score_labels, worst_first
 
         model, photos = self.model, as_photos(data, y, groups, options.get("label"), options.get("group"))
         model.check_single_label("evaluate")
@@ -75,6 +75,8 @@ class ImageJob(Job[ImageModel]):
             raise InputError(f"no image could be read: {table['error'].iloc[0]}")
         answers = answers.assign(label=table["label"], baseline=answers["truth"].mode()[0])
         result = score_labels(answers[readable], "images")
+        rows = table[["path", "label", "probability"]].assign(truth=answers["truth"], group=answers["group"])
+        result.rows = worst_first(rows[readable].fillna({"path": "an array"})).reset_index(drop=True)
         result.unread = table["error"].dropna().tolist()
         if seen := photos.table["digest"].isin(model.checkpoint.seen).sum():
             result.notes.append(f"{seen:,} of these {len(photos):,} photos were trained on, so this score flatters")

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from patchloom.data.images import as_images, open_image, pixels_or_error
-from patchloom.data.paths import is_path
 from patchloom.errors import InputError, check_count, listed
 from patchloom.feedback import tracked
 from patchloom.runtime.workers import anywhere, as_given, distribute, in_parts
 from patchloom.scoring.tables import Rows, as_frame
 from patchloom.store.checkpoints import KIND, Checkpoint
 from patchloom.store.folder import save_model
+from patchloom.store.paths import is_path
 from patchloom.training.calibration import softmax
 from patchloom.vision.runner import Outcome, PhotoRunner
 

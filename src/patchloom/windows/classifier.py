@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from typing import Any, Self, cast
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.nn import functional
 
 from patchloom.data.labels import label_key, spelled_as
 from patchloom.data.windows import Windows
-from patchloom.errors import InputError, listed
+from patchloom.errors import InputError, check_positive, listed
 from patchloom.feedback import note
 from patchloom.members.losses import LogLoss
 from patchloom.models.fitted import classes_of
@@ -24,6 +25,7 @@ from patchloom.nn.norms import hold_last
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.scoring.evaluation import Evaluation
 from patchloom.scoring.metrics import score_labels
+from patchloom.scoring.operating_point import add_trade_off, least_to_pass
 from patchloom.training.augment import SENSOR_VARIATION, Augmentation
 from patchloom.training.calibration import calibrate
 from patchloom.windows.estimator import TrainingWindows
@@ -41,6 +43,10 @@ class Classes(Target, frozen=True, kw_only=True):
     labels: list[Any]
     counts: list[int]  # of training windows
     temperature: float = 1.0
+    prior: float = 1.0  # the factor on the bias
+    normal: int | None = None  # the class that means no fault
+    miss_rate: float | None = None
+    least_normal: float = 0.0  # the probability that `normal` must exceed to be the answer
 
     def __post_init__(self) -> None:
         if not len(self.labels) == len(self.counts) == self.outputs:
@@ -52,24 +58,38 @@ class Classes(Target, frozen=True, kw_only=True):
         return np.log(self.counts) / 2
 
     def finishing(self, device: Any) -> Callable[[Tensor], Tensor]:
-        bias = torch.from_numpy(self._bias).to(device)
+        bias = torch.from_numpy(self.prior * self._bias).to(device)
         return lambda logits: (logits.double() / self.temperature + bias).softmax(1)
 
     def columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
-        return {"label": np.array(self.labels)[answers.argmax(1)], "probability": answers.max(1)}
+        chosen = self.choose(answers)
+        return {"label": np.array(self.labels)[chosen], "probability": answers[np.arange(len(answers)), chosen]}
+
+    def choose(self, answers: np.ndarray) -> np.ndarray:
+        """The likeliest class, or the likeliest fault where normal is not sure enough for the miss rate."""
+        if self.normal is not None and self.least_normal:
+            answers = answers.copy()
+            answers[answers[:, self.normal] <= self.least_normal, self.normal] = -1
+        return answers.argmax(1)
+
+    def scored_columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
+        return self.columns(answers) | ({} if self.normal is None else {"normal": answers[:, self.normal]})
 
     def focus(self, answers: np.ndarray, label: Any) -> Focus:
         """The window that is surest of the class, and the fall in the class's log odds."""
         keys = list(map(label_key, self.labels))
         if label is not None and label_key(label) not in keys:
             raise InputError(f"the model has no class {label}; it has {listed(self.labels)}")
-        index = int(answers.mean(0).argmax()) if label is None else keys.index(label_key(label))
+        index = int(self.choose(answers.mean(0, keepdims=True))[0]) if label is None else keys.index(label_key(label))
 
         def log_odds(chances: np.ndarray) -> np.ndarray:
             return np.log(chances[:, index] + 1e-30) - np.log(np.delete(chances, index, 1).sum(1) + 1e-30)
 
         best = log_odds(answers).max()
-        return Focus(int(answers[:, index].argmax()), self.labels[index], lambda altered: best - log_odds(altered))
+        window = int(answers[:, index].argmax())
+        return Focus(
+            window, self.labels[index], index, float(answers[window, index]), lambda altered: best - log_odds(altered)
+        )
 
     def score(self, answers: pd.DataFrame, unit: str) -> Evaluation:
         truth = spelled_as(answers["truth"], self.labels)
@@ -81,6 +101,11 @@ class Classes(Target, frozen=True, kw_only=True):
             chance = np.where(answers["label"].map(label_key) == second, probability, 1 - probability)
             result.scores["auroc"] = float(roc_auc_score(truth.map(label_key) == second, chance))
             result.baseline["auroc"] = 0.5
+        if self.normal is not None:
+            is_fault, alarms = (
+                part.map(label_key) != label_key(self.labels[self.normal]) for part in (truth, answers["label"])
+            )
+            add_trade_off(result, is_fault.to_numpy(), ~alarms.to_numpy(), answers["normal"].to_numpy())
         return result
 
     def examples(self, windows: Windows, labels: np.ndarray) -> Examples:
@@ -121,22 +146,31 @@ class Classes(Target, frozen=True, kw_only=True):
             if (before := rows.get(label_key(label))) is not None:
                 head.weight[row], head.bias[row] = earlier_head.weight[before], earlier_head.bias[before]
 
-    def validation_loss(self, outputs: np.ndarray, targets: np.ndarray) -> LogLoss:
-        return LogLoss(outputs, targets, self._bias)
+    def validation_loss(self, outputs: np.ndarray, targets: np.ndarray, independent: float) -> LogLoss:
+        return LogLoss(outputs, targets, self._bias, independent)
 
     def calibrated(self, outputs: np.ndarray, validation: Examples) -> Self:
         if len(outputs):
-            return structs.replace(self, temperature=calibrate(outputs, validation.targets, self._bias).temperature)
-        note("no part could be held out with every class still in training, so probabilities are not calibrated")
-        return structs.replace(self, temperature=0.2 / self.size(np.eye(self.outputs)))  # a sure class leads by 5
+            temperature, _, prior = calibrate(outputs, validation.targets, self._bias)
+        else:
+            note("no part could be held out with every class still in training, so probabilities are not calibrated")
+            temperature, prior = 0.2 / self.size(np.eye(self.outputs)), 0.0  # a sure class leads by 5
+        target = structs.replace(self, temperature=temperature, prior=prior)
+        if self.miss_rate is None:
+            return target
+        faults = target.finishing("cpu")(torch.from_numpy(outputs[validation.targets != self.normal])).numpy()
+        return structs.replace(target, least_normal=least_to_pass(faults[:, self.normal], self.miss_rate))
 
 
 class ClassifierState(WindowState, frozen=True, kw_only=True):
     target: Classes
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Classifier(ClassifierMixin, SupervisedModel):
-    """Labels windows of sensor data with a patch transformer, blended with a ridge regression when cases are few.
+    """Labels windows of sensor data with a patch transformer, blended with the standard methods that suit the data.
+
+    With `normal`, the class that means no fault, `miss_rate` is the most of the faults that may pass as normal.
 
     >>> time = np.arange(64)
     >>> X = np.sin([[time * speed + phase] for speed in (0.2, 0.8) for phase in range(10)])
@@ -147,13 +181,23 @@ class Classifier(ClassifierMixin, SupervisedModel):
 
     kind, has_classes, _state_type = "classifier", True, ClassifierState
 
+    normal: Any = None
+    miss_rate: float | None = None
+
     @property
     def classes_(self) -> np.ndarray:
         return np.array(cast(Classes, self.predictor_.state.target).labels)
 
     def _target(self, data: Dataset, cut: TrainingWindows) -> Classes:
         classes, numbers = classes_of(cut.labels)
-        return Classes(outputs=len(classes), labels=list(classes), counts=np.bincount(numbers).tolist())
+        target = Classes(outputs=len(classes), labels=list(classes), counts=np.bincount(numbers).tolist())
+        if self.miss_rate is not None and (check_positive("miss_rate", self.miss_rate) >= 1 or self.normal is None):
+            raise InputError("miss_rate is a share below 1, such as 0.02, and needs normal, the class that is no fault")
+        if self.normal is None:
+            return target
+        if (normal := label_key(spelled_as(pd.Series([self.normal]), classes).iloc[0])) not in map(label_key, classes):
+            raise InputError(f"normal is {self.normal!r}, but the classes are {listed(classes)}")
+        return structs.replace(target, normal=list(map(label_key, classes)).index(normal), miss_rate=self.miss_rate)
 
     def predict_proba(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """Calibrated probabilities, (cases, classes), in the order of `classes_`."""
@@ -161,11 +205,11 @@ class Classifier(ClassifierMixin, SupervisedModel):
 
     def predict(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """A label for each case."""
-        best = self.predict_proba(X, executor).argmax(1)
-        return self.classes_[best]
+        answers = self.predict_proba(X, executor)
+        return self.predictor_.state.target.columns(answers)["label"]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy, for a label of each case or of each row of a table."""
-        best = self._answers(X, y).argmax(1)
+        labels = self._fitted.state.target.columns(self._answers(X, y))["label"]
         truth = spelled_as(pd.Series(np.ravel(y)), self.classes_.tolist()).tolist()
-        return float(accuracy_score(truth, self.classes_[best], sample_weight=sample_weight))
+        return float(accuracy_score(truth, labels, sample_weight=sample_weight))

@@ -34,6 +34,7 @@ _BATCH_TOKENS = 2**13
 class BinLayout(WindowLayout, frozen=True, kw_only=True, tag="bins"):
     """The schema's channels are the counts and means of a bin, and its rate is in bins a second."""
 
+    has_bins = True
     uses_mixup = True  # without it the network soon memorises its few tokens
     least_steps: ClassVar[int] = 400
     batch: ClassVar[int] = 96
@@ -117,7 +118,7 @@ class BinLayout(WindowLayout, frozen=True, kw_only=True, tag="bins"):
 class EventLayout(BinLayout, frozen=True, kw_only=True, tag="events"):
     """The bins still give the windows their places."""
 
-    uses_mixup, least_steps, batch = False, 600, 32
+    has_bins, uses_mixup, least_steps, batch = False, False, 600, 32
 
     max_tokens: int
 
@@ -143,7 +144,9 @@ class EventLayout(BinLayout, frozen=True, kw_only=True, tag="events"):
         # A quarter of the events trains faster, and varies the cases.
         return torch.from_numpy(windows.take_events(index, -(-self.max_tokens // 4), random))
 
-    def run(self, function: Callable[[Tensor], Tensor], windows: Windows, device: torch.device) -> np.ndarray:
+    def run(
+        self, function: Callable[..., Tensor], windows: Windows, device: torch.device, *extras: np.ndarray
+    ) -> np.ndarray:
         counts, budget = windows.event_counts(), self.max_tokens
         if over := int((counts > budget).sum()):
             note(
@@ -152,9 +155,12 @@ class EventLayout(BinLayout, frozen=True, kw_only=True, tag="events"):
                 "which count them all"
             )
         size = max(1, _BATCH_TOKENS // budget)
-        batches = (windows.take_events(slice(first, first + size), budget) for first in range(0, len(windows), size))
-        with torch.inference_mode(), few_threads():
-            return np.concatenate([function(torch.from_numpy(batch).to(device)).cpu().numpy() for batch in batches])
+        results = []
+        for batch in (slice(first, first + size) for first in range(0, len(windows), size)):
+            arrays = windows.take_events(batch, budget), *(extra[batch] for extra in extras)
+            with torch.inference_mode(), few_threads():
+                results.append(function(*(torch.from_numpy(array).to(device) for array in arrays)).cpu().numpy())
+        return np.concatenate(results)
 
 
 def _seconds(name: str, length: Length, automatic: float) -> float:

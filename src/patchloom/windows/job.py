@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from itertools import chain, takewhile
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -16,9 +17,12 @@ from torch.nn.functional import pad
 
 from patchloom.data.labels import label_key, spelling_key
 from patchloom.data.lengths import describe_length
-from patchloom.data.paths import are_paths
+from patchloom.data.shaft import Shaft
+from patchloom.data.windows import Windows
 from patchloom.errors import InputError, listed
 from patchloom.feedback import logger
+from patchloom.members.member import TRANSFORMER
+from patchloom.models.fitted import as_levels
 from patchloom.models.job import ExportPlan, Request
 from patchloom.models.sensor_job import SensorJob, with_path
 from patchloom.reading.labelled.dataset import Dataset
@@ -26,30 +30,64 @@ from patchloom.reading.labelled.datasets import as_dataset, read_dataset, read_f
 from patchloom.reading.pieces import is_large
 from patchloom.scoring.evaluation import Evaluation, trained_on_note
 from patchloom.scoring.holdout import GIVEN, TEST_PARTS, Fitter, Holdout, announce_channels, check_channels
+from patchloom.scoring.metrics import worst_first
 from patchloom.scoring.splits import Split, folds, hold_out, hold_out_groups
+from patchloom.store.paths import are_paths
 from patchloom.store.resume import ResumeStore
 from patchloom.windows.estimator import WindowModel
 from patchloom.windows.layout import WindowLength
+from patchloom.windows.mistakes import SHOWN, gallery, places
+from patchloom.windows.predictor import WindowPredictor
 from patchloom.windows.pretrainer import Pretrainer
 
 _UNGROUPED = "no group was held out, so this score may not carry over to other machines or people; give group"
 LABELLING = ("label", "group", "classes", "background")
 
 
+class Answered(NamedTuple):
+    """One part of the test data."""
+
+    known: pd.DataFrame  # for each window or whole case: where it is, its `truth` and its `group`
+    answers: dict[str, pd.DataFrame]  # of the "model", and of members alone by name
+    windows: Windows  # the first of each row
+    notes: list[str]
+
+
 class WindowJob(SensorJob[WindowModel]):
-    takes = ("embed",)
+    takes = ("embed", "quantiles")
+
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if request.quantiles is not None:
+            if request.embed:
+                raise InputError("quantiles are of a prediction, not of an embedding")
+            self.model.predictor_.state.target.quantiles(np.zeros(1), as_levels(request.quantiles))
+
+    def configured(self, options: dict[str, Any]) -> "WindowJob":
+        shaft = {name: options.pop(name) for name in Shaft._fields if name in options}
+        return type(self)(self.model.with_shaft(**shaft)) if shaft else self
+
+    def _at_quantiles(self, table: pd.DataFrame, quantiles: Any) -> pd.DataFrame:
+        """A row for each level, as a forecaster gives."""
+        if quantiles is None:
+            return table
+        levels, target = as_levels(quantiles), self.model.predictor_.state.target
+        long = table.loc[table.index.repeat(len(levels))].reset_index(drop=True)
+        long.insert(long.columns.get_loc("value"), "quantile", np.resize(levels, len(long)))
+        return long.assign(value=target.quantiles(table["value"].to_numpy(np.float64), levels).ravel())
 
     def rows(self, files: list[Path], request: Request) -> Iterator[pd.DataFrame]:
         predictor, layout = self.model.predictor_, self.model.predictor_.state.layout
         if not request.joined and layout.regular and is_large(file := files[0]):
             if request.embed or request.per == "case":
                 raise InputError(f"{file} is too large to hold, so it is answered window by window, with no embedding")
-            yield from (with_path(table, file) for table in predictor.rows_in_pieces(file, **request.reading))
+            for table in predictor.rows_in_pieces(file, **request.reading):
+                yield with_path(self._at_quantiles(table, request.quantiles), file)
             return
         data = self.read(files, request)
         short = not layout.regular or max(map(len, data.recordings)) <= 2 * layout.window
         per_case = request.per == "case" or (request.per == "auto" and (data.listed or (layout.whole_cases and short)))
-        table = predictor.table(data, not per_case, request.embed)
+        table = self._at_quantiles(predictor.table(data, not per_case, request.embed), request.quantiles)
         table.attrs = {"per_case": per_case}
         yield table
 
@@ -77,52 +115,88 @@ class WindowJob(SensorJob[WindowModel]):
         return read_labelled(data, y, groups, predictor.state.labelling | predictor.reading() | options)
 
     def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Evaluation:
-        return self.score(*self.answers(self.labelled(data, y, groups, options)))
+        return self.score([self.answers(self.labelled(data, y, groups, options))])
 
-    def answers(self, data: Dataset, own_split: bool = False) -> tuple[pd.DataFrame, list[str]]:
-        """`truth`, `group` and the answer for each window, or each whole case; and notes on what flatters them.
-
-        `own_split` says that recordings shared with the training data were cut apart from it, with a gap.
-        """
+    def answers(self, data: Dataset, own_split: bool = False) -> Answered:
+        """`own_split` says that recordings shared with the training data were cut apart from it, with a gap."""
         data.check_labelled()
         predictor, state = self.model.predictor_, self.model.predictor_.state
         corpus = state.layout.corpus(data.recordings)
         windows, truth = self.model.labelled_windows(state.layout, corpus, data.segments)
         if not len(windows):
             raise InputError("the labelled parts of the data hold no values")
-        case, first = np.unique(windows.case, return_index=True) if state.layout.whole_cases else (windows.case, ...)
-        answers = predictor.per_case(windows) if state.layout.whole_cases else predictor.answers(windows)
+        case, first = (
+            np.unique(windows.case, return_index=True) if state.layout.whole_cases else (windows.case, slice(None))
+        )
+        predictor.note_assumed_speed(data.recordings)
+        alone = [name for name in (state.standard, TRANSFORMER) if name in state.members and len(state.members) > 1]
+        answers = {}
+        for name, found in zip(["model", *alone], predictor.compared(windows, alone).swapaxes(0, 1), strict=True):
+            found = state.target.per_case(found, windows) if state.layout.whole_cases else found
+            answers[name] = pd.DataFrame(state.target.scored_columns(found))
         known = {"truth": truth[first], "group": data.segments["group"].to_numpy()[case]}
-        table = pd.DataFrame(known | state.target.columns(answers))
+        table = places(data, corpus, windows, state.layout.whole_cases).assign(**known)
+        return Answered(
+            table, answers, windows[first], self._caveats(table, data, predictor.count_seen(corpus.signals), own_split)
+        )
 
-        seen, trained = predictor.count_seen(corpus.signals), set(map(spelling_key, state.groups))
+    def _caveats(self, table: pd.DataFrame, data: Dataset, seen: int, own_split: bool) -> list[str]:
+        state = self.model.predictor_.state
+        trained = set(map(spelling_key, state.groups))
         tested = table["group"].dropna().unique()
         groups = sorted(label_key(group) for group in tested if spelling_key(group) in trained)
         numbered = "group" in state.labelling and all(map(str.isdecimal, groups))
         if groups and (seen or not numbered):
-            return table, [f"group {listed(groups)} was seen in training, so this score says little about new ones"]
+            return [f"group {listed(groups)} was seen in training, so this score says little about new ones"]
         if groups:  # a file of other machines often numbers them from 1 again
             doubt = "if those are the same machines or people, this score says little about new ones"
-            return table, [f"the training data also has a group {listed(groups, 5)}; {doubt}"]
-        return table, [] if own_split else trained_on_note(seen, len(data.recordings))
+            return [f"the training data also has a group {listed(groups, 5)}; {doubt}"]
+        return [] if own_split else trained_on_note(seen, len(data.recordings))
 
-    def score(self, answers: pd.DataFrame, notes: list[str]) -> Evaluation:
-        state = self.model.predictor_.state
-        result = state.target.score(answers, "cases" if state.layout.whole_cases else "windows")
-        result.notes = list(dict.fromkeys(notes + result.notes))
+    def score(self, parts: list[Answered], notes: list[str] | None = None) -> Evaluation:
+        """The baseline is the standard method alone, where the model has one."""
+        state, members = self.model.predictor_.state, self.model.predictor_.network.members
+        known, unit = (
+            pd.concat([part.known for part in parts], ignore_index=True),
+            "cases" if state.layout.whole_cases else "windows",
+        )
+        tables = {
+            name: known.join(pd.concat([part.answers[name] for part in parts], ignore_index=True))
+            for name in parts[0].answers
+        }
+        result = state.target.score(answers := tables.pop("model"), unit)
+        others = {
+            members[name].title or f"{name} alone": state.target.score(table, unit).scores
+            for name, table in tables.items()
+        }
+        result.others = others | {result.baseline_name: result.baseline}
+        result.baseline_name = members[state.standard].title if state.standard in tables else result.baseline_name
+        result.baseline = result.others.pop(result.baseline_name)
+        result.notes = list(
+            dict.fromkeys([*(note for part in parts for note in part.notes), *(notes or ()), *result.notes])
+        )
+
+        rows = worst_first(answers)
+        if len(worst := (rows[~rows["right"]] if "right" in rows else rows).head(SHOWN)):
+            windows = [(part.windows, row) for part in parts for row in range(len(part.known))]
+            samples = [windows[row][0].take(np.array([windows[row][1]]))[0] for row in worst.index]
+            result.pictures.append(gallery(worst, samples, self.model.channels_, self.model.rate_))
+        result.rows = rows.reset_index(drop=True)
         return result
 
     def export_plan(self) -> ExportPlan:
         predictor, target, cpu = self.model.predictor_, self.model.predictor_.state.target, torch.device("cpu")
         layout, blend = predictor.regular_layout("be exported"), deepcopy(predictor.network).cpu()
         blend.require("exports")
-        scaled, finish = layout.scaling(cpu), target.finishing(cpu)
+        scaled, finish, exported = layout.scaling(cpu), target.finishing(cpu), WindowPredictor(predictor.state, blend)
+        predictor.note_assumed_speed([])
 
         def function(x: Tensor) -> tuple[Tensor, ...]:
             x = scaled(pad(x, (layout.lead, 0), value=torch.nan))
-            parts = {name: member.embed(x) for name, member in blend.members.items()}
-            answers = finish(blend.combine(lambda member: member.from_embedding(parts[member.name])))
-            return answers if target.outputs > 1 else answers[:, 0], torch.cat(list(parts.values()), 1)
+            shaft = torch.tensor([layout.shaft], dtype=torch.float64).expand(x.shape[0], -1)
+            embed = cache(lambda member: member.embed(x, shaft))
+            answers = finish(exported.blended(lambda member: member.from_embedding(embed(member)), shaft))
+            return answers if target.outputs > 1 else answers[:, 0], torch.cat(list(map(embed, exported.embedded)), 1)
 
         classes = getattr(self.model, "classes_", None)
         return self.exported(blend, function, [target.output_name, "embeddings"], classes=classes)
@@ -167,23 +241,22 @@ class WindowFitter(Fitter[WindowModel, Dataset]):
             if template.layout_type(data).regular:
                 check_channels(data.recordings, holdout.test.recordings)
             job = WindowJob(self.fit(everything, 1))
-            return replace(job.score(*job.answers(holdout.test)), split=GIVEN)
+            return replace(job.score([job.answers(holdout.test)]), split=GIVEN)
 
         window, source = template.window_length(data), template.source()
         splits = _splits(data, holdout, window, template.has_classes)
-        tables, notes = [], _lone_classes(data) if template.has_classes else []
+        parts, notes = [], _lone_classes(data) if template.has_classes else []
         for done, split in enumerate(splits):
             # Every fit gets the window that the gap between the two sides was sized for.
             job = WindowJob(self.fit(data.part(split.train), len(splits) - done + holdout.refits, window=window.option))
-            answers, caveats = job.answers(test := data.with_segments(split.test), own_split=True)
-            tables.append(answers)
-            notes += caveats + ([] if source is None else _seen_by_init(source, test))
-        answers = pd.concat(tables, ignore_index=True)
-        if template.has_classes and (untested := set(data.labels) - set(answers["truth"])):
+            parts.append(job.answers(test := data.with_segments(split.test), own_split=True))
+            notes += [] if source is None else _seen_by_init(source, test)
+        tested = {label for part in parts for label in part.known["truth"]} if template.has_classes else set()
+        if template.has_classes and (untested := set(data.labels) - tested):
             notes.append(f"class {listed(sorted(untested))} has no test data, so the score says nothing of it")
         if splits[0].by != "group":
             notes.append(_UNGROUPED)
-        result = replace(job.score(answers, notes), split=_describe(data, splits, window))
+        result = replace(job.score(parts, notes), split=_describe(data, splits, window))
         if holdout.refits:
             self.fit(everything, 1, window=window.option)
         return result

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from patchloom.data.lengths import Length
+from patchloom.data.shaft import Shaft
 from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError
 from patchloom.models.layout import Layout
@@ -25,10 +26,11 @@ WindowNetwork = WindowTransformer | EventTransformer
 
 @dataclass(eq=False, repr=False)
 class WindowOptions(SensorOptions):
-    # The classifier and the regressor make these three into options.
+    # The classifier and the regressor make these into options.
     causal = False
     history = "auto"  # type: Length
     max_tokens = 512
+    bpfo = bpfi = bsf = ftf = None  # type: float | None
     has_classes: ClassVar[bool] = False
 
     window: Length = "auto"
@@ -46,11 +48,15 @@ class WindowLength(NamedTuple):
 
 class WindowLayout(Layout, frozen=True, kw_only=True):
     regular: ClassVar[bool] = False  # whether the data is evenly spaced samples
+    has_bins: ClassVar[bool] = False
     uses_mixup: ClassVar[bool] = False
 
     window: int
     hop: int = 1
     whole_cases: bool = False  # each case is about one window, as in the UEA archive
+    shaft: Shaft = Shaft()
+    speed_channel: int | None = None
+    speed_factor: float = 1.0  # from that channel's unit to rpm
 
     @classmethod
     def window_length(cls, options: WindowOptions, data: Dataset) -> WindowLength:
@@ -104,7 +110,22 @@ class WindowLayout(Layout, frozen=True, kw_only=True):
         mean, scale = torch.tensor(np.array([self.schema.mean, self.schema.scale]), device=device).unsqueeze(-1)
         return lambda x: (x - mean) / scale
 
-    def run(self, function: Callable[[Tensor], Tensor], windows: Windows, device: torch.device) -> np.ndarray:
-        """`function` of the network's input for every window."""
+    def run(
+        self, function: Callable[..., Tensor], windows: Windows, device: torch.device, *extras: np.ndarray
+    ) -> np.ndarray:
+        """`function` of the network's input for every window, and of its row of each extra."""
         scaled = self.scaling(device)
-        return self.apply(lambda x: function(scaled(x)), windows, device)
+        return self.apply(lambda x, *rows: function(scaled(x), *rows), windows, device, *extras)
+
+    @property
+    def sees_turns(self) -> bool:
+        """Whether the shaft's speed is known, and a window resolves its revolutions."""
+        turn = 60 * (self.schema.rate or 0) / (self.shaft.rpm or np.inf)
+        return self.regular and 8 <= turn <= self.window / 2
+
+    def shafts(self, windows: Windows) -> np.ndarray:
+        """The `Shaft` of each window: that of its recording, with the model's values for what that lacks."""
+        if windows.shafts is None:
+            return np.tile(self.shaft, (len(windows), 1))
+        found = windows.shafts[windows.shafts[:, 0].searchsorted(windows.low, "right") - 1, 1:]
+        return np.where(found > 0, found, self.shaft)

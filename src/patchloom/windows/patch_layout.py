@@ -10,17 +10,19 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from patchloom.data.schema import Schema, common_rate
+from patchloom.data.schema import Schema, common_rate, commonest_channels
 from patchloom.data.windows import Windows
 from patchloom.errors import InputError, check_memory
 from patchloom.features.periods import dominant_periods, patch_for
 from patchloom.nn.window_model import WindowTransformer
 from patchloom.reading.labelled.dataset import Dataset
+from patchloom.reading.speed import find_speed_channel
 from patchloom.training.augment import Augmentation, draw
 from patchloom.training.loop import Plan
 from patchloom.windows.layout import WindowLayout, WindowLength, WindowOptions
 
 _LEARNING_RATE = 6e-3  # at a width of 64
+_TURNS = 20  # of the shaft, in an automatic window
 
 
 class PatchLayout(WindowLayout, frozen=True, kw_only=True, tag="patches"):
@@ -39,6 +41,12 @@ class PatchLayout(WindowLayout, frozen=True, kw_only=True, tag="patches"):
             # A typical segment should hold several windows. Labels of points or single samples give no such length.
             typical = np.median(spans) / 4 if np.median(spans) >= 16 else min(128, lengths.sum() / 50)
             automatic = int(2 ** np.floor(np.log2(np.clip(typical, 16, 2048))))
+            if rate and (rpm := options.fixed_rpm or data.rpm) and (turn := 60 * rate / rpm) >= 8:
+                # Fault frequencies are told apart by their number in a window. A segment must still hold two.
+                by_speed = min(
+                    2 ** round(np.log2(_TURNS * turn)), 2 ** int(np.log2(max(1, np.median(spans) / 2))), 2**15
+                )
+                automatic = max(automatic if automatic < 64 * turn else 0, by_speed)
         window = options.samples("window", automatic, rate, data.rpm)
         # Whole cases keep their automatic window, since a split needs no gap between them.
         is_cut = options.window == "auto" and window < max(map(len, data.recordings))
@@ -57,7 +65,11 @@ class PatchLayout(WindowLayout, frozen=True, kw_only=True, tag="patches"):
             patch = patch_for(period, patch)
         sizes = options.architecture(("window", window), patch, "small", "conv", schema.rate, data.rpm)
         thinning = tuple(schema.thinning(sizes.patch, sizes.stride) if schema.slow else ())
-        return cls(schema=schema, architecture=sizes, window=window, thinning=thinning)
+        layout = cls(schema=schema, architecture=sizes, window=window, thinning=thinning)
+        if isinstance(options.rpm, str):
+            channel, factor = find_speed_channel(commonest_channels(data.recordings), options.rpm)
+            return structs.replace(layout, speed_channel=schema.channels.index(channel), speed_factor=factor)
+        return layout
 
     def measured(self, options: WindowOptions, windows: Windows, rpm: float | None) -> Self:
         sizes = self.architecture
@@ -100,8 +112,10 @@ class PatchLayout(WindowLayout, frozen=True, kw_only=True, tag="patches"):
         """The samples before its window that a causal model is shown. It is fixed, so no case depends on its batch."""
         return self.history and self.history + -(self.window + self.history) % self.architecture.stride
 
-    def run(self, function: Callable[[Tensor], Tensor], windows: Windows, device: torch.device) -> np.ndarray:
-        return super().run(function, windows.with_lead(self.lead) if self.lead else windows, device)
+    def run(
+        self, function: Callable[..., Tensor], windows: Windows, device: torch.device, *extras: np.ndarray
+    ) -> np.ndarray:
+        return super().run(function, windows.with_lead(self.lead) if self.lead else windows, device, *extras)
 
 
 def _schema(options: WindowOptions, data: Dataset, native: bool = False) -> Schema:

@@ -22,10 +22,10 @@ from patchloom.training.augment import SENSOR_VARIATION
 from patchloom.training.loop import train
 from patchloom.training.team import own_share
 from patchloom.windows.estimator import WindowModel
-from patchloom.windows.member import WindowMember
+from patchloom.windows.members.base import WindowMember
+from patchloom.windows.members.transformer import Transformer
 from patchloom.windows.predictor import WindowPredictor, WindowState
 from patchloom.windows.targets import Target
-from patchloom.windows.transformer import Transformer
 
 _HIDDEN = 0.7  # of the patches
 

@@ -1,12 +1,14 @@
 """Numbers for sensor recordings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from msgspec import structs
+from scipy.special import ndtr, ndtri
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from torch.nn import functional
 from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError, check_choice
 from patchloom.members.losses import SquaredError
+from patchloom.models.fitted import as_levels
 from patchloom.models.parallel import on_workers
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.scoring.evaluation import Evaluation
@@ -27,6 +30,9 @@ from patchloom.windows.predictor import WindowState
 from patchloom.windows.supervised import SupervisedModel
 from patchloom.windows.targets import Examples, Focus, Target
 
+_SCORES = np.linspace(-2, 2, 17)
+_LEAST_ERRORS, _NEIGHBOURS = 4, 50
+
 
 class Values(Target, frozen=True, kw_only=True):
     """The members' outputs are standardised values."""
@@ -36,6 +42,8 @@ class Values(Target, frozen=True, kw_only=True):
     mean: float
     std: float
     at_end: bool  # the label changes within a window, and is wanted at the window's last sample
+    knots: tuple[float, ...] = ()  # predicted values
+    errors: tuple[list[float], ...] = ()  # near each knot, the validation errors at the normal scores of `_SCORES`
 
     def finishing(self, device: Any) -> Callable[[Tensor], Tensor]:
         return lambda outputs: outputs.double() * self.std + self.mean
@@ -57,7 +65,7 @@ class Values(Target, frozen=True, kw_only=True):
         refuse_label(label)
         window = int(np.abs(answers[:, 0] - self.mean).argmax())
         value = float(answers[window, 0])
-        return Focus(window, value, lambda altered: np.abs(altered[:, 0] - value))
+        return Focus(window, value, 0, None, lambda altered: np.abs(altered[:, 0] - value))
 
     def score(self, answers: pd.DataFrame, unit: str) -> Evaluation:
         return score_values(answers.assign(baseline=self.mean), unit)
@@ -82,8 +90,30 @@ class Values(Target, frozen=True, kw_only=True):
         if gain < 10 and abs(offset) < 10:  # otherwise it predicted some other quantity
             head.weight.copy_(gain * earlier_head.weight), head.bias.copy_(gain * earlier_head.bias + offset)
 
-    def validation_loss(self, outputs: np.ndarray, targets: np.ndarray) -> SquaredError:
-        return SquaredError((outputs[..., 0] - targets) * self.std, len(targets))
+    def validation_loss(self, outputs: np.ndarray, targets: np.ndarray, independent: float) -> SquaredError:
+        return SquaredError((outputs[..., 0] - targets) * self.std, independent)
+
+    def calibrated(self, outputs: np.ndarray, validation: Examples) -> Self:
+        """The errors depend on the value predicted, as a short remaining life is known better than a long one."""
+        if len(outputs) < _LEAST_ERRORS:
+            return self
+        predicted, errors = outputs[:, 0] * self.std + self.mean, (validation.targets - outputs[:, 0]) * self.std
+        count = min(len(errors), max(_NEIGHBOURS, len(errors) // 5))
+        knots = np.unique(np.quantile(predicted, np.linspace(0.05, 0.95, 10)))
+        near = errors[np.argsort(np.abs(predicted - knots[:, None]), 1)[:, :count]]
+        # This method gives the conformal quantiles, which allow for how few the errors are.
+        found = np.quantile(near, ndtr(_SCORES), axis=1, method="weibull").T
+        return structs.replace(self, knots=tuple(knots.tolist()), errors=tuple(found.tolist()))
+
+    def quantiles(self, values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        if not self.knots:
+            raise InputError("this model has no held-out errors to take quantiles from; fit it again, on more cases")
+        scores = ndtri(levels)
+        inside = scores.clip(_SCORES[0], _SCORES[-1])
+        offsets = np.array([np.interp(inside, _SCORES, row) for row in self.errors])
+        # The prediction is the median, and levels beyond those kept go on as a normal distribution would.
+        offsets = np.sign(scores) * (np.sign(scores) * offsets).clip(min=0) * np.fmax(1, np.abs(scores) / _SCORES[-1])
+        return values[:, None] + np.stack([np.interp(values, self.knots, column) for column in offsets.T], 1)
 
 
 class RegressorState(WindowState, frozen=True, kw_only=True):
@@ -110,6 +140,10 @@ class Regressor(RegressorMixin, SupervisedModel):
     def predict(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """A value for each case, in the labels' unit. If the label varied within windows, it is the newest value."""
         return on_workers(self, "predict", X, executor) if executor else self._answers(X)[:, 0]
+
+    def predict_quantiles(self, X: Any, quantiles: Sequence[float] = (0.1, 0.5, 0.9)) -> np.ndarray:
+        """`predict` at each of these levels, (cases, levels), from its errors on held-out data. 0.5 is `predict`."""
+        return self._fitted.state.target.quantiles(self.predict(X), as_levels(quantiles))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², for a label of each case or of each row of a table."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from msgspec import structs
 
 from patchloom.data.labels import label_key
 from patchloom.data.lengths import Length
@@ -17,29 +19,38 @@ from patchloom.models.predictor import remember
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.labelled.datasets import as_dataset, has_a_case_per_row
 from patchloom.reading.labelled.screening import screened
+from patchloom.reading.speed import speed_in_rpm
 from patchloom.reading.table import is_table
 from patchloom.scoring.splits import hold_out
+from patchloom.training.loop import Run
 from patchloom.windows.encoding import are_sparse
 from patchloom.windows.estimator import TrainingWindows, WindowModel
 from patchloom.windows.event_layouts import BinLayout, EventLayout
+from patchloom.windows.familiarity import Familiarity
 from patchloom.windows.layout import WindowLayout
-from patchloom.windows.member import WindowTask
+from patchloom.windows.members.base import WindowMember, WindowTask
 from patchloom.windows.patch_layout import PatchLayout
-from patchloom.windows.predictor import MEMBERS
+from patchloom.windows.predictor import FAMILIARITY, MEMBERS, WindowPredictor
 from patchloom.windows.targets import Examples, Target
 
 _EVENT_LAYOUTS: dict[Any, type[WindowLayout]] = {"bins": BinLayout, "events": EventLayout}
 _VALIDATION_PARTS, _MOST_VALIDATED = 5, 2000  # windows
+_WINDOWS_A_MACHINE = 30  # the evidence that one held-out machine can give, however long it ran
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SupervisedModel(WindowModel):
     tokenizers = (*SensorOptions.tokenizers, *_EVENT_LAYOUTS)
+    takes_speed_channel = True
 
     members: str | Sequence[str] = "auto"
     max_tokens: int = 512
     causal: bool = False
     history: Length = "auto"
+    bpfo: float | None = None
+    bpfi: float | None = None
+    bsf: float | None = None
+    ftf: float | None = None
 
     def _target(self, data: Dataset, cut: TrainingWindows) -> Target:
         raise NotImplementedError
@@ -47,7 +58,13 @@ class SupervisedModel(WindowModel):
     def training_data(self, X: Any, y: Any = None, groups: Any = None, **options: Any) -> Dataset:
         data = as_dataset(X, y, groups, **options).with_rate(self.rate)
         data.check_labelled()
-        return data if data.whole else screened(data, self.has_classes)  # a part was screened with its whole
+        if data.whole:  # a part was screened with its whole
+            return data
+        data = screened(data, self.has_classes)
+        if isinstance(self.rpm, str):
+            some = data.recordings[:: 1 + len(data.recordings) // 64]
+            data.rpm = float(np.median([speed_in_rpm(recording, self.rpm).mean() for recording in some]))
+        return data
 
     def layout_type(self, data: Dataset) -> type[WindowLayout]:
         if (source := self.source()) is not None:
@@ -64,33 +81,56 @@ class SupervisedModel(WindowModel):
         with self._fitting() as run:
             data, earlier = self.training_data(X, y, groups), self.earlier()
             cut = self._training_windows(data, earlier)
-            layout, target, device = cut.layout, self._target(data, cut), resolve_device(self.device)
-            start = (earlier.transformer, earlier.state.target) if earlier else None
-            parts, total = self._examples(data, cut, target), layout.count_windows(data.whole or data)
-            task = WindowTask(self, layout, target, *parts, total, start, run, device)
-            members = [kind(layout, target.outputs).to(device) for kind in choose_members(self.members, MEMBERS, task)]
-            blend, outputs = fit_blend(members, task)
+            task = self._task(data, cut, earlier, run)
+            layout, target, kinds = cut.layout, task.target, choose_members(self.members, MEMBERS, task)
+            task.standard.extend(_standard_method(task, kinds))
+            blend, outputs = fit_blend([kind(layout, target.outputs).to(task.device) for kind in kinds], task)
             refit_blend(blend, task)
+            if judged := (layout.regular and not self.causal) or layout.has_bins:
+                (familiarity := Familiarity(layout).to(task.device)).fit(task)
+                blend[FAMILIARITY] = familiarity
 
             trained = set(earlier.state.groups if earlier else ())
             trained |= set(map(label_key, data.segments["group"].dropna().unique()))
             seen = remember(layout, cut.corpus.signals, earlier)
             fields: dict[str, Any] = {"target": target.calibrated(outputs, task.validation), "groups": sorted(trained)}
+            shafts = layout.shafts(cut.windows)
+            fields |= {"standard": next(iter(task.standard), None), "judges_familiarity": judged}
+            fields["bearings"] = tuple(np.unique(shafts[:, 1:], axis=0).tolist())
+            fields["speeds_varied"] = bool(shafts[:, 0].max() > 1.02 * shafts[:, 0].min())
             if y is not None and len(getattr(X, "shape", ())) > 1:
                 fields |= {"features": X.shape[1], "per_instant": is_table(X) and not has_a_case_per_row(X, y)}
             state = self._state_type(blend.contributions, seen, data.read_options, layout=layout, **fields)
             self.predictor_ = self._predictor_type(state, blend)
         return self
 
-    def _examples(self, data: Dataset, cut: TrainingWindows, target: Target) -> tuple[Examples, Examples, Examples]:
-        """All of them, the training part and the validation part, which is held out as the final score's data is."""
-        layout, everything = cut.layout, target.examples(cut.windows, cut.labels)
+    def _task(self, data: Dataset, cut: TrainingWindows, earlier: WindowPredictor | None, run: Run) -> WindowTask:
+        """The validation part is held out as the final score's data is."""
+        layout, target = cut.layout, self._target(data, cut)
+
+        def examples(segments: pd.DataFrame, hop: int = layout.hop) -> Examples:
+            return target.examples(*self.labelled_windows(structs.replace(layout, hop=hop), cut.corpus, segments))
+
+        everything = target.examples(cut.windows, cut.labels)
+        training, validation, trained_on, machines = everything, everything.take(slice(0)), data.segments, 1
         if split := hold_out(data, _VALIDATION_PARTS, layout.window, layout.schema.rate, self.has_classes):
-            parts = (self.labelled_windows(layout, cut.corpus, part) for part in (split.train, split.test))
-            training, validation = (target.examples(*part) for part in parts)
-            if target.can_learn_from(training) and (count := len(validation.targets)):
-                return everything, training, validation.take(slice(None, None, 1 + count // _MOST_VALIDATED))
-        return everything, everything, everything.take(slice(0))
+            first, rest = examples(split.train), examples(split.test)
+            if target.can_learn_from(first) and len(rest.targets):
+                training, validation = first, rest.take(slice(None, None, 1 + len(rest.targets) // _MOST_VALIDATED))
+                trained_on, machines = split.train, max(1, split.test["group"].nunique())
+
+        @cache
+        def denser(count: int) -> tuple[Examples, Examples]:
+            hop = max(1, layout.window // 10, -(-layout.hop * len(everything.targets) // count))
+            if hop >= layout.hop or layout.whole_cases:
+                return everything, training
+            return examples(data.segments, hop), examples(trained_on, hop)
+
+        independent = min(len(validation.targets), _WINDOWS_A_MACHINE * machines if layout.sees_turns else np.inf)
+        start = (earlier.transformer, earlier.state.target) if earlier else None
+        sizes = independent, denser, layout.count_windows(data.whole or data)
+        device = resolve_device(self.device)
+        return WindowTask(self, layout, target, everything, training, validation, *sizes, start, run, device)
 
     def _answers(self, X: Any, y: Any = None) -> np.ndarray:
         """For each case; or for each row of a table, if that is what the labels `y` were or are given for."""
@@ -112,3 +152,9 @@ class SupervisedModel(WindowModel):
         rows = pd.Series(nearest.clip(first, after - 1), data.labels)
         rows = rows.reindex(range(len(table))).ffill().bfill()  # rows that reading left out take a neighbour's answer
         return predictor.answers(windows)[rows.to_numpy(np.int64)]
+
+
+def _standard_method(task: WindowTask, kinds: list[type[WindowMember]]) -> list[str]:
+    """The name of the member that a user would try first, if any is being fitted."""
+    usual = ["ridge", "trees"] if task.options.has_classes and not task.layout.schema.slow else ["trees", "ridge"]
+    return [name for name in ["envelope", *usual] if name in (kind.name for kind in kinds)][:1]

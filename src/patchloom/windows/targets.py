@@ -29,6 +29,8 @@ class Focus(NamedTuple):
 
     window: int
     answer: Any
+    output: int
+    probability: float | None
     change: Callable[[np.ndarray], np.ndarray]  # from the answers for altered windows to how far each has moved
 
 
@@ -61,9 +63,15 @@ class Target(Struct, frozen=True, kw_only=True):
     def focus(self, answers: np.ndarray, label: Any) -> Focus:
         self._refuse()
 
+    def scored_columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
+        return self.columns(answers)
+
     def score(self, answers: pd.DataFrame, unit: str) -> Evaluation:
-        """`answers` has `truth`, `group` and the `columns`."""
+        """`answers` has `truth`, `group` and the `scored_columns`. The result's `rows` are in the same order."""
         self._refuse()
+
+    def quantiles(self, values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        raise InputError("quantiles is for a regressor or a forecaster")
 
     # Training
 
@@ -97,7 +105,7 @@ class Target(Struct, frozen=True, kw_only=True):
         """Start from what a model of the same kind has learned."""
         head.load_state_dict(earlier_head.state_dict())
 
-    def validation_loss(self, outputs: np.ndarray, targets: np.ndarray) -> Loss:
+    def validation_loss(self, outputs: np.ndarray, targets: np.ndarray, independent: float) -> Loss:
         self._refuse()
 
     def calibrated(self, outputs: np.ndarray, validation: Examples) -> Self:

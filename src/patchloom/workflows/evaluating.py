@@ -17,7 +17,7 @@ def evaluate(
     image model it is a folder per class, a manifest, or images with `y`. For a detector, `y` or a label column marks
     the faults, and `normal` names the labels that are not faults.
     """
-    job = job_of(model)
+    job = job_of(model).configured(options)
     result = job.evaluate(data, y, groups, options)
     result.members = getattr(job.model, "members_", None)
     return result

@@ -20,7 +20,7 @@ def explain_files(
     if out.is_file():
         raise InputError(f"--out {out} is a file; name a folder")
     check_writable(out)
-    job = job_of(model)
+    job = job_of(model).configured(options)
     if not (files := sorted({file for file in job.find_files(paths) if ".explained." not in file.name}, key=str)):
         raise InputError("these files are all explanations; name the photos themselves")
     job.check_explanation(label)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -11,22 +11,26 @@ import pandas as pd
 from patchloom.data.account import Account
 from patchloom.data.grid import GAP_STEPS
 from patchloom.data.lengths import describe_duration, describe_length, describe_rate
-from patchloom.data.paths import is_path
 from patchloom.data.recording import Recording, Track
-from patchloom.errors import check_positive, listed
+from patchloom.data.shaft import FAULTS, Shaft
+from patchloom.errors import InputError, check_positive, listed
 from patchloom.features.periods import dominant_periods
 from patchloom.feedback import few_notes
 from patchloom.reading.files import find_recordings, holds_traces, read_table
 from patchloom.reading.options import ReadOptions, require_column
 from patchloom.reading.pieces import is_large, read_pieces
 from patchloom.reading.recordings import as_recording, unless_manifest
+from patchloom.reading.speed import speed_in_rpm
 from patchloom.reading.table import Table, as_table, is_table
 from patchloom.reading.tables import table_parts
-from patchloom.scoring.plots import MOST_CHANNELS, drawing, extremes
+from patchloom.store.paths import is_path
 from patchloom.windows.encoding import are_sparse
+from patchloom.workflows.recording_plot import plot_recording
+
+if TYPE_CHECKING:
+    from patchloom.windows.diagnosis import Diagnosis
 
 _TOKEN_BUDGET = 512  # in one window
-_DRAWN_PATCHES = 16
 
 
 @dataclass
@@ -79,9 +83,15 @@ class Inspection:
     suggestion: Suggestion
     account: Account  # what became of every column, and of the rows that were skipped
     head: Recording = field(repr=False)  # all of it, or the first piece of a large file
+    shaft: Shaft = Shaft()  # noqa: RUF009
+    diagnoses: "dict[str, Diagnosis]" = field(default_factory=dict, repr=False)  # by channel, if the speed is given
 
     def to_dict(self) -> dict[str, Any]:
-        result = {"path": self.path, "channels": list(map(asdict, self.channels))}
+        channels = list(map(asdict, self.channels))
+        for channel in channels:
+            if (found := self.diagnoses.get(channel["name"])) and found.strengths:
+                channel |= {"fault_frequencies": found.strengths, "likely_fault": found.likely}
+        result: dict[str, Any] = {"path": self.path, "channels": channels}
         result |= {name: getattr(self, name) for name in ("start", "seconds", "annotations")}
         return result | {"suggestion": asdict(self.suggestion)} | self.account.to_dict()
 
@@ -107,6 +117,7 @@ class Inspection:
         if self.annotations:
             counts = [f"{label} ({count:,})" for label, count in list(self.annotations.items())[:20]]
             lines.append(f"Annotations: {', '.join(counts)}")
+        lines += [f"{name}: {found}" for name, found in self.diagnoses.items() if found.strengths]
         advice, rate = self.suggestion, self.head.rate
         if advice.patch is None or advice.window is None:
             return "\n".join([*lines, f"Suggested tokenizer: bins or events, since {advice.reason}"])
@@ -118,8 +129,8 @@ class Inspection:
     __repr__ = __str__
 
     def plot(self, path: str | Path) -> None:
-        """Draw the start of the signal with the suggested patches' boundaries, as PNG, SVG or PDF."""
-        _plot_patches(self.head, self.suggestion.patch, Path(path))
+        """Draw the signal with the suggested patches, its spectrum and its envelope spectrum, as PNG, SVG or PDF."""
+        plot_recording(self.head, self.suggestion.patch, self.shaft, self.diagnoses, Path(path))
 
 
 def _account_lines(account: Account) -> list[str]:
@@ -132,12 +143,17 @@ def _account_lines(account: Account) -> list[str]:
 
 
 def inspect(
-    source: Any, *, rpm: float | None = None, label: str | None = None, group: str | None = None, **options: Any
+    source: Any, *, rpm: float | str | None = None, label: str | None = None, group: str | None = None, **options: Any
 ) -> Inspection:
     """Describe a recording, in bounded memory however large its file. Options are those of `read_dataset`.
 
-    Of a table with several devices or groups, it is the first.
+    Of a table with several devices or groups, it is the first. With `rpm` and any of a bearing's fault frequencies
+    `bpfo`, `bpfi`, `bsf` and `ftf`, as multiples of the shaft's speed, it also names the likely fault.
     """
+    speed_channel = rpm if isinstance(rpm, str) else None
+    shaft = Shaft.of({"rpm": None if speed_channel else rpm} | {name: options.pop(name, None) for name in FAULTS})
+    if rpm is None and any(shaft):
+        raise InputError("fault frequencies are multiples of the shaft's speed, so they need rpm")
     reading, channels = ReadOptions(**options), dict[str, Channel]()
     head, ends, rows, begin, account = None, dict[str, float](), 0, np.inf, Account()
     with few_notes():
@@ -160,8 +176,17 @@ def inspect(
     seconds = head.rate and max(ends.values()) - begin + 1 / head.rate
     start = None if head.clock.origin is None else str(head.clock.stamps(np.array([begin]))[0])
     marks = {} if head.annotations is None else head.annotations["label"].value_counts().to_dict()
-    advice = _suggestion(head, [channels[name] for name in head.main.names], rows, rpm)
-    return Inspection(head.source, list(channels.values()), start, seconds, marks, advice, account, head)
+    diagnoses = {}
+    if speed_channel is not None:
+        shaft = shaft._replace(rpm=float(speed_in_rpm(head, speed_channel).mean()))
+    if any(shaft[1:]):
+        from patchloom.windows.diagnosis import diagnose  # with torch, which the rest does without
+
+        diagnoses = diagnose(head, shaft, speed_channel)
+    advice = _suggestion(head, [channels[name] for name in head.main.names], rows, shaft.rpm or None)
+    return Inspection(
+        head.source, list(channels.values()), start, seconds, marks, advice, account, head, shaft, diagnoses
+    )
 
 
 def _first_device(
@@ -228,26 +253,3 @@ def _suggestion(head: Recording, fastest: list[Channel], length: int, rpm: float
     size = max(1, int(np.ceil(patch - 0.5)))
     tokens = -(-window // size)
     return Suggestion(size, reason, window, tokens, tokens**2)
-
-
-def _plot_patches(recording: Recording, patch: int | None, path: Path) -> None:
-    """For each channel, its whole range on the left, and the first patches on the right."""
-    main, units = recording.main, recording.units
-    shown = [(track, name) for track in recording.tracks for name in track.names][:MOST_CHANNELS]
-    edges = main.seconds(np.arange(0, min(len(main), _DRAWN_PATCHES * (patch or 16) + 1), patch or 1))
-    with drawing(path, 12, 1 + 1.4 * len(shown)) as figure:
-        grid = figure.subplots(len(shown), 2, sharex="col", squeeze=False, width_ratios=[1, 2])
-        for (track, name), (whole, close) in zip(shown, grid, strict=True):
-            values = recording[name]
-            rows, outline = extremes(values)
-            whole.plot(track.seconds(rows), outline, linewidth=0.6)
-            rows = np.arange(max(0, track.row(edges[0])), min(len(track), track.row(edges[-1]) + 1))
-            close.plot(track.seconds(rows), values[rows], ".-" if len(rows) < 150 else "-", linewidth=0.8)
-            for edge in edges if patch else ():
-                close.axvline(edge, color="grey", linewidth=0.5)
-            title = f"{name} ({units[name]})" if name in recording.stated_units else name
-            whole.set_ylabel(title[-24:], fontsize=8)
-        for axes in grid[-1]:
-            axes.set_xlabel("seconds" if recording.rate else "samples")
-        grid[0, 0].set_title(Path(recording.source).name)
-        grid[0, 1].set_title(f"patches of {patch:,} samples" if patch else "the first readings")

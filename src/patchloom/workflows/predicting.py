@@ -7,12 +7,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from patchloom.data.paths import is_path
 from patchloom.errors import InputError
 from patchloom.feedback import logger, note
 from patchloom.models.job import Model, Request
 from patchloom.models.loading import job_of
 from patchloom.scoring.tables import as_frame, check_output, noting_errors, write_tables
+from patchloom.store.paths import is_path
 from patchloom.store.resume import ResumeStore
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def predict_files(
         raise InputError("resume needs out, the file that was being written")
     if not given or not all(map(is_path, given)):
         raise InputError("predict_files takes names of files or folders; for data in memory, use the model's predict")
-    job = job_of(model)
+    job = job_of(model).configured(options)
     files = job.find_files(given)
     check_output(target, files)
     joined, several = str(given[0]) if join else None, len(files) > 1 and not join

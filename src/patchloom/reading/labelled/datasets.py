@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from patchloom.data.labels import label_runs, one_per_case, one_spelling, typed
-from patchloom.data.paths import PathLike, are_paths, class_folders, is_path
 from patchloom.data.recording import Recording, as_floats, check_channels
+from patchloom.data.shaft import Shaft
 from patchloom.errors import InputError, check_positive, listed
 from patchloom.feedback import few_notes, note
 from patchloom.reading.files import find_recordings, holds_traces, naming, open_traces, read_table
@@ -24,9 +24,10 @@ from patchloom.reading.recordings import as_recording
 from patchloom.reading.roles import find_label
 from patchloom.reading.table import Table, as_table, is_table
 from patchloom.reading.tables import table_parts
+from patchloom.store.paths import PathLike, are_paths, class_folders, is_path
 
 Source: TypeAlias = PathLike | Sequence[PathLike] | pd.DataFrame
-_MANIFEST_COLUMNS = ("path", "start", "end", "at", "rate", "rpm")
+_MANIFEST_COLUMNS = ("path", "start", "end", "at", "rate", *Shaft._fields)
 
 
 class _Wanted(NamedTuple):
@@ -250,6 +251,9 @@ def _archive_case(case: np.ndarray, options: ReadOptions, source: str) -> Record
 
 def _of_manifest(file: Path, manifest: Table, wanted: _Wanted, options: ReadOptions) -> Dataset:
     """A manifest is a table with the `path` of a recording and its label on each row."""
+    if {"label", "answer"} <= set(manifest.names):  # `evaluate` wrote it, so it has the usual column names
+        own = (name and find_column(name, manifest.names) for name in (wanted.label, wanted.group))
+        wanted = _Wanted(next(own), next(own), *wanted[2:])
     label, group = wanted.columns(manifest)
     manifest.account.announce(str(file))
     table = manifest.cells.dropna(how="all")
@@ -261,17 +265,18 @@ def _of_manifest(file: Path, manifest: Table, wanted: _Wanted, options: ReadOpti
     paths = {path: file.parent / path.replace("\\", "/") for path in rows["path"].unique()}
     same_file = rows["path"].map({path: str(full.resolve()) for path, full in paths.items()})
 
-    recordings, labels = [], []
+    recordings, labels, devices = [], [], dict[str, Recording]()
     for _, entries in rows.groupby(same_file, sort=False):
         path = entries["path"].iloc[0]
         rates = _numbers(entries, "rate", file)
         if len(rates) > 1:
             raise InputError(f"{file} gives {path} several rates: {listed(rates)}")
         try:
-            recordings.append(as_recording(paths[path], replace(options, rate=rates[0] if rates else options.rate)))
+            recording = _listed(paths[path], replace(options, rate=rates[0] if rates else options.rate), devices)
         except InputError as error:
             raise InputError(f"{file}, row {entries.index[0] + 1}: {error}") from error
-        recording, has_spans = recordings[-1], bool({"start", "at"} & set(entries))
+        recordings.append(replace(recording, shaft=_shaft(entries, file)))
+        has_spans = bool({"start", "at"} & set(entries))
         if label is None and wanted.purpose == "classes" and recording.annotations is not None and not has_spans:
             marks = annotated_segments(recording).assign(group=entries["group"].iloc[0] if group else Path(path).stem)
             entries = marks.set_axis(entries.index[:1].repeat(len(marks)))
@@ -284,6 +289,27 @@ def _of_manifest(file: Path, manifest: Table, wanted: _Wanted, options: ReadOpti
     speeds = _numbers(rows, "rpm", file)
     data.rpm = float(pd.Series(speeds).median()) if speeds else None
     return data
+
+
+def _listed(path: Path, options: ReadOptions, devices: dict[str, Recording]) -> Recording:
+    """A file, or one machine in a file as results name it: "runs.csv (engine 3)". `devices` are those read so far."""
+    if path.exists() or not (match := re.fullmatch(r"(.+\.\w+) \((.+)\)", str(path))):
+        return as_recording(path, options)
+    if str(path) not in devices:
+        table = read_table(Path(match[1]), options.named_columns())
+        group = next((name for name in table.names if match[2].startswith(f"{name} ")), None)
+        devices |= {part.recording.source: part.recording for part in table_parts(table, options, group=group)}
+    if str(path) not in devices:
+        raise InputError(f"{match[1]} has no {match[2]}")
+    return devices[str(path)]
+
+
+def _shaft(entries: pd.DataFrame, file: Path) -> Shaft:
+    values = {name: found for name in Shaft._fields if (found := _numbers(entries, name, file))}
+    for name, found in values.items():
+        if max(found) > 1.02 * min(found):
+            note(f"{file} gives {entries['path'].iloc[0]} several values of {name}, so their median is taken")
+    return Shaft(**{name: float(np.median(found)) for name, found in values.items()})
 
 
 def _numbers(rows: pd.DataFrame, column: str, file: Path) -> list[float]:

@@ -13,11 +13,19 @@ import pandas as pd
 
 from patchloom.data.images import as_images, open_image
 from patchloom.data.labels import one_per_case, one_spelling, typed
-from patchloom.data.paths import IMAGE_SUFFIXES, TABLE_SUFFIXES, PathLike, are_paths, class_folders, find_files, is_path
 from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 from patchloom.reading.files import read_table
 from patchloom.reading.options import find_column, require_column
+from patchloom.store.paths import (
+    IMAGE_SUFFIXES,
+    TABLE_SUFFIXES,
+    PathLike,
+    are_paths,
+    class_folders,
+    find_files,
+    is_path,
+)
 
 _PHOTO_NAME = re.compile("|".join(map(re.escape, IMAGE_SUFFIXES)).encode(), re.IGNORECASE)
 _MASK_WORDS = r"masks?|gt|ground[ _-]?truth|labels?|seg(mentations?)?|annotations?"

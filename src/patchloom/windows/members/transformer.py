@@ -10,7 +10,7 @@ from patchloom.members.member import TRANSFORMER
 from patchloom.training.loop import train
 from patchloom.training.team import own_share
 from patchloom.windows.layout import WindowLayout, WindowNetwork
-from patchloom.windows.member import WindowMember, WindowTask
+from patchloom.windows.members.base import WindowMember, WindowTask
 from patchloom.windows.targets import Examples, Target
 
 _VALIDATE_AT = 0.6  # of the way through training; the validation examples are trained on from there
@@ -30,7 +30,7 @@ class Transformer(WindowMember):
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)
 
-    def embed(self, x: Tensor) -> Tensor:
+    def embed(self, x: Tensor, shaft: Tensor) -> Tensor:
         return self.network.embed(x)
 
     def from_embedding(self, embedding: Tensor) -> Tensor:
@@ -63,7 +63,8 @@ class Transformer(WindowMember):
         def validate(averaged: WindowNetwork) -> None:
             nonlocal examples, odds, outputs
             examples, odds = task.everything, _cumulative_chances(task, task.everything)
-            if len(outputs := task.validate(averaged)):
+            if len(task.validation.targets):
+                outputs = layout.run(averaged, task.validation.windows, task.device)
                 outputs /= target.size(outputs)
 
         self.network = train(self.network, next_loss, replace(plan, checks=[_VALIDATE_AT]), task.run, validate)

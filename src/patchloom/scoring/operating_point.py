@@ -1,0 +1,45 @@
+"""The trade-off between faults that pass as normal and false alarms."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from patchloom.feedback import note
+from patchloom.scoring.evaluation import Evaluation
+from patchloom.scoring.plots import Picture
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def least_to_pass(chances: np.ndarray, miss_rate: float) -> float:
+    """The probability of normal that a case must exceed, from those of held-out faults (a conformal quantile)."""
+    allowed = int((len(chances) + 1) * miss_rate) - 1
+    if allowed < 0:
+        note(
+            f"{len(chances):,} held-out faults are too few to promise a miss rate of {miss_rate:g}, which takes "
+            f"{int(np.ceil(1 / miss_rate)) - 1:,}; the rule lets none of them pass"
+        )
+    return float(np.sort(chances)[::-1][max(allowed, 0)]) if len(chances) else 1 - miss_rate
+
+
+def add_trade_off(result: Evaluation, is_fault: np.ndarray, passed: np.ndarray, chance_of_normal: np.ndarray) -> None:
+    """Add the shares of missed faults and of false alarms, and the curve that other rules would give."""
+    missed, false = pd.Series(passed[is_fault]).mean(), pd.Series(~passed[~is_fault]).mean()
+    result.scores |= {"missed_faults": float(missed), "false_alarms": float(false)}
+
+    def draw(figure: "Figure", details: pd.DataFrame) -> None:
+        faults, axes = is_fault[np.argsort(-chance_of_normal, kind="stable")], figure.subplots()
+        misses, alarms = np.cumsum([0, *faults]) / faults.sum(), 1 - np.cumsum([0, *~faults]) / (~faults).sum()
+        axes.plot(100 * misses, 100 * alarms, label="a stricter or a looser rule")
+        axes.plot(100 * missed, 100 * false, "o", color="C3", label=f"this model: {missed:.1%} and {false:.1%}")
+        axes.set(xlabel="faults that pass as normal (%)", ylabel="normal cases called a fault (%)")
+        axes.set_xscale("symlog", linthresh=1)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set_xlim(-0.1, 100)
+        axes.grid(alpha=0.3)
+        axes.legend()
+
+    if 0 < is_fault.sum() < len(is_fault):
+        result.pictures.append(Picture("Missed faults against false alarms", draw))

@@ -1,0 +1,1 @@
+"""The members of a classifier or a regressor."""
