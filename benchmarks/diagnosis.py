@@ -6,6 +6,7 @@ import logging
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,7 @@ def engines(folder: str, seed: int, by_command: bool) -> dict[str, Any]:
         if by_command:
             options = "--label", "life", "--group", "engine", "--time", "cycle", "--window", 30, "--members", members
             _, seconds = timed(
-                lambda: command("fit", "regress", "train.csv", *options, "--random-state", seed, "--out", "m")
+                partial(command, "fit", "regress", "train.csv", *options, "--random-state", seed, "--out", "m")
             )
             rows = pd.read_csv(
                 io.StringIO(command("predict", "m", "test.csv", "--per", "case", "--quantiles", "0.1,0.5,0.9"))
@@ -115,7 +116,7 @@ def engines(folder: str, seed: int, by_command: bool) -> dict[str, Any]:
         else:
             model = patchloom.Regressor(30, members=members, random_state=seed)
             result, seconds = timed(
-                lambda: patchloom.fit_and_score(model, "train.csv", label="life", group="engine", time="cycle")
+                partial(patchloom.fit_and_score, model, "train.csv", label="life", group="engine", time="cycle")
             )
             rows = patchloom.predict_files(result.model, "test.csv", per="case", quantiles=[0.1, 0.5, 0.9])
         low, middle, high = (
@@ -170,4 +171,5 @@ def rows_of(data: Path) -> Iterator[list[str]]:
 
 def report(data: Path, scratch: Path) -> str:
     table = markdown(["", "patchloom", "standard method", "transformer alone", "from Python", "`fit`"], rows_of(data))
-    return f"{table}\n\nWith no training, `inspect` names the right fault in {named_with_no_training(data / 'cwru')} of CWRU's 36 files."
+    named = named_with_no_training(data / "cwru")
+    return f"{table}\n\nWith no training, `inspect` names the right fault in {named} of CWRU's 36 files."

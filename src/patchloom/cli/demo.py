@@ -72,9 +72,7 @@ def _write_rig(folder: Path) -> None:
 
     from patchloom.data import simulate
 
-    tell(
-        f"Simulating {_MACHINES} pumps at about {simulate.RPM:,.0f} rpm and {simulate.RATE:,.0f} Hz, with bearing faults"
-    )
+    tell(f"Simulating {_MACHINES} pumps near {simulate.RPM:,.0f} rpm, at {simulate.RATE:,.0f} Hz, with bearing faults")
     folder.mkdir(parents=True, exist_ok=True)
     runs = []
     for machine in range(1, _MACHINES + 1):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 _DEPTH = 4
 _INNER, _LEAVES = 2**_DEPTH - 1, 2**_DEPTH
 _TREES = 300  # shared among the classes
+_ROWS = 3000  # that the trees of one round see at most, shared among the classes too
 _TOTAL_RATE = 10.0  # the learning rate times the rounds
 
 
@@ -44,7 +45,8 @@ class BoostedTrees(nn.Module):
         kind = GradientBoostingRegressor if len(self.bias) == 1 else GradientBoostingClassifier
         rate, least = min(0.3, _TOTAL_RATE / self.rounds), int(np.clip(len(x) // 50, 2, 10))
         model = kind(n_estimators=self.rounds, learning_rate=rate, max_depth=_DEPTH, min_samples_leaf=least)
-        model.set_params(init="zero", subsample=0.5, max_features="sqrt", random_state=seed)
+        share = min(0.5, _ROWS / self.columns / len(x))
+        model.set_params(init="zero", subsample=share, max_features="sqrt", random_state=seed)
         model.fit(_rounded(x).numpy(), targets, chances / chances.mean())
         feature, threshold, value = zip(*(_complete(tree.tree_) for tree in model.estimators_.ravel()), strict=True)
         self.feature.copy_(torch.from_numpy(np.concatenate(feature)))

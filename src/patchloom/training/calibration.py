@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 _TEMPERATURES = np.geomspace(20, 1 / 16, 60)
-_PRIORS = (1.0, 0.5, 1.5, 0.0, -0.5, -1.0)
+_PRIORS = (1.0, 0.5, 0.0, -0.5, -1.0)
 
 
 class Calibration(NamedTuple):

@@ -112,12 +112,12 @@ class SupervisedModel(WindowModel):
             return target.examples(*self.labelled_windows(structs.replace(layout, hop=hop), cut.corpus, segments))
 
         everything = target.examples(cut.windows, cut.labels)
-        training, validation, trained_on, machines = everything, everything.take(slice(0)), data.segments, 1
+        training, validation, trained_on, machines = everything, everything.take(slice(0)), data.segments, 0
         if split := hold_out(data, _VALIDATION_PARTS, layout.window, layout.schema.rate, self.has_classes):
             first, rest = examples(split.train), examples(split.test)
             if target.can_learn_from(first) and len(rest.targets):
                 training, validation = first, rest.take(slice(None, None, 1 + len(rest.targets) // _MOST_VALIDATED))
-                trained_on, machines = split.train, max(1, split.test["group"].nunique())
+                trained_on, machines = split.train, split.test["group"].nunique() if split.by == "group" else 0
 
         @cache
         def denser(count: int) -> tuple[Examples, Examples]:
@@ -126,7 +126,9 @@ class SupervisedModel(WindowModel):
                 return everything, training
             return examples(data.segments, hop), examples(trained_on, hop)
 
-        independent = min(len(validation.targets), _WINDOWS_A_MACHINE * machines if layout.sees_turns else np.inf)
+        # With no groups, vibration is taken to be of one machine, and other windows to be independent.
+        most = _WINDOWS_A_MACHINE * (machines or (1 if layout.sees_turns else np.inf))
+        independent = min(len(validation.targets), most)
         start = (earlier.transformer, earlier.state.target) if earlier else None
         sizes = independent, denser, layout.count_windows(data.whole or data)
         device = resolve_device(self.device)

@@ -33,6 +33,10 @@ class SummaryTrees(WindowMember):
         enough = task.total_windows >= (_FEW_LABELLED if task.options.has_classes else _FEW_CASES)
         return enough and task.target.outputs <= _MOST_CLASSES and len(task.layout.schema.channels) <= _MOST_CHANNELS
 
+    def prior(self, task: WindowTask) -> float:
+        """Classes of evenly sampled signals mostly differ in shape, which statistics do not show."""
+        return 1 / 7 if task.options.has_classes and task.layout.regular and not task.layout.schema.slow else 1.0
+
     def features(self, x: Tensor) -> Tensor:
         parts = [summarise(x), *([band_powers(centred(x), _BANDS)] if x.shape[-1] >= _LEAST_FOR_BANDS else [])]
         return torch.cat(parts, -1).flatten(1)
