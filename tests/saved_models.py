@@ -16,6 +16,7 @@ from helpers import marked, running, seasons, waves
 
 import patchloom
 from patchloom import AnomalyDetector, Classifier, Forecaster, Recording, Regressor
+from patchloom.data import simulate
 from patchloom.store.folder import FORMAT
 from patchloom.vision.model import ImageModel
 from patchloom.vision.optimizing import in_int8
@@ -107,6 +108,15 @@ def recipes():
         lambda: Forecaster(4, context=32, steps=20).fit(table),
         {"table": halves[:90].to_dict("list")},
     )
+    if FORMAT < 4:
+        return
+    runs = [(machine, condition) for machine in range(4) for condition in simulate.CONDITIONS]
+    pumps = np.array([simulate.pump(*run, seconds=0.16)[:1, ::4] for run in runs]).astype(float).round(2)
+    labels, given = [run[1] for run in runs], {"array": pumps[:2].tolist()}
+    vibration = {"rate": simulate.RATE / 4, "members": ["envelope", "bearing"], **simulate.BEARING}
+    yield "classifier-bearing", lambda: Classifier(rpm=1500, **vibration).fit(pumps, labels), given
+    strict = Classifier(members="trees", normal="slow", miss_rate=0.4)
+    yield "classifier-miss-rate", lambda: strict.fit(X, y), array
 
 
 if __name__ == "__main__":

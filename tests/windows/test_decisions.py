@@ -111,13 +111,15 @@ def test_remaining_life_from_the_command_line(cli, file, tmp_path):
     )
 
 
-def test_trees_export(tmp_path):
+def test_trees_export_with_their_operating_point(tmp_path):
     X, y = levels(200, 0)
-    patchloom.export(model := Classifier(members="trees").fit(X, y), tmp_path / "m.onnx")
+    patchloom.export(model := Classifier(members="trees", normal="good", miss_rate=0.1).fit(X, y), tmp_path / "m.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     np.testing.assert_allclose(
         session.run(None, {session.get_inputs()[0].name: X.astype(np.float32)})[0], model.predict_proba(X), atol=1e-3
     )
+    least = json.loads(session.get_modelmeta().custom_metadata_map["patchloom"])["least_normal"]
+    assert ((model.predict_proba(X)[:, 0] > max(least, 0.5)) == (model.predict(X) == "good")).all()
 
 
 def test_the_worst_mistakes_come_first_and_are_drawn(cli, file, tmp_path):

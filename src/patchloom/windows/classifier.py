@@ -108,6 +108,13 @@ class Classes(Target, frozen=True, kw_only=True):
             add_trade_off(result, is_fault.to_numpy(), ~alarms.to_numpy(), answers["normal"].to_numpy())
         return result
 
+    def about_export(self) -> dict[str, Any]:
+        about: dict[str, Any] = {"classes": np.array(self.labels)}
+        if self.normal is not None and self.least_normal:
+            about |= {"normal": (normal := self.labels[self.normal]), "least_normal": self.least_normal}
+            note(f"to keep the miss rate, answer {normal} only where its probability is above {self.least_normal:.6g}")
+        return about
+
     def examples(self, windows: Windows, labels: np.ndarray) -> Examples:
         classes = pd.Index(self.labels).get_indexer(labels)
         return Examples(windows, classes).take(classes >= 0)

@@ -156,10 +156,8 @@ class WindowJob(SensorJob[WindowModel]):
     def score(self, parts: list[Answered], notes: list[str] | None = None) -> Evaluation:
         """The baseline is the standard method alone, where the model has one."""
         state, members = self.model.predictor_.state, self.model.predictor_.network.members
-        known, unit = (
-            pd.concat([part.known for part in parts], ignore_index=True),
-            "cases" if state.layout.whole_cases else "windows",
-        )
+        known = pd.concat([part.known for part in parts], ignore_index=True)
+        unit = "cases" if state.layout.whole_cases else "windows"
         tables = {
             name: known.join(pd.concat([part.answers[name] for part in parts], ignore_index=True))
             for name in parts[0].answers
@@ -198,8 +196,7 @@ class WindowJob(SensorJob[WindowModel]):
             answers = finish(exported.blended(lambda member: member.from_embedding(embed(member)), shaft))
             return answers if target.outputs > 1 else answers[:, 0], torch.cat(list(map(embed, exported.embedded)), 1)
 
-        classes = getattr(self.model, "classes_", None)
-        return self.exported(blend, function, [target.output_name, "embeddings"], classes=classes)
+        return self.exported(blend, function, [target.output_name, "embeddings"], **target.about_export())
 
 
 class PretrainedJob(WindowJob):

@@ -33,13 +33,8 @@ from patchloom.windows.members.trees import SummaryTrees
 from patchloom.windows.patch_layout import PatchLayout
 from patchloom.windows.targets import Target, mean_per_case
 
-MEMBERS: list[type[WindowMember]] = [
-    Transformer,
-    KernelRidge,
-    SummaryTrees,
-    Envelope,
-    BearingPeaks,
-]  # transformer first
+# The transformer comes first.
+MEMBERS: list[type[WindowMember]] = [Transformer, KernelRidge, SummaryTrees, Envelope, BearingPeaks]
 FAMILIARITY = "familiarity"  # the name under which that module is saved beside the members
 
 

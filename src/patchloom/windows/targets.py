@@ -73,6 +73,10 @@ class Target(Struct, frozen=True, kw_only=True):
     def quantiles(self, values: np.ndarray, levels: np.ndarray) -> np.ndarray:
         raise InputError("quantiles is for a regressor or a forecaster")
 
+    def about_export(self) -> dict[str, Any]:
+        """What an exported file says of its outputs."""
+        return {}
+
     # Training
 
     def examples(self, windows: Windows, labels: np.ndarray) -> Examples:
