@@ -78,6 +78,25 @@ def test_a_speed_channel_is_read_in_its_unit(swept):
         model.fit([table.rename(columns={"speed": "speed (kg)"}) for table in tables], labels)
 
 
+@pytest.mark.parametrize("error", [-0.025, 0.025])
+def test_a_model_of_measured_speeds_forgives_a_nameplate(file, error):
+    def runs(machines, factor):
+        tables, labels, _ = pumps(machines)
+        paths = [file(table[["radial"]], f"{number}.csv") for number, table in enumerate(tables)]
+        speeds = [factor * table["speed"][0] for table in tables]
+        return file(pd.DataFrame({"path": paths, "label": labels, "rate": simulate.RATE, "Speed (RPM)": speeds}))
+
+    model = Classifier(members="envelope").fit(runs(range(6), 1))
+    assert patchloom.evaluate(model, runs(range(6, 9), 1 + error))["accuracy"] > 0.9
+    assert patchloom.evaluate(model, runs(range(6, 9), 1.3))["accuracy"] < 0.7
+
+
+@pytest.mark.parametrize(("given", "cause"), [({"rpm": 25}, "cannot resolve"), ({"bpfo": 89.5}, "in Hz")])
+def test_values_in_hertz_are_refused(model, given, cause):
+    with pytest.raises(InputError, match=cause):
+        model.with_shaft(**given)
+
+
 def test_another_speed_and_another_bearing_type(cli, model, file, tmp_path):
     model.save(tmp_path / "model")
     tables, labels, _ = pumps(range(8, 12), balls=13)

@@ -174,7 +174,7 @@ class Schema:
             factor = np.hypot(*now) / (np.hypot(*then) or np.nan)
             # Another unit scales the level and its variation alike. So does a fault, in a signal with no level.
             has_level = abs(then[0]) > 2 * then[1]
-            scaled = not 1 / 6 < factor < 6 and has_level and 0.5 < now[1] / factor / (then[1] or np.nan) < 2
+            scaled = not 1 / 6 < factor < 6 and has_level and 0.5 < now[1] / (factor * then[1] or np.nan) < 2
             if scaled:
                 advice = "check its unit"
             elif not only_units and np.hypot(now[0] - then[0], now[1]) > 6 * self.scale[index]:

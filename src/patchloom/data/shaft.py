@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from patchloom.errors import check_positive
+from patchloom.errors import InputError, check_positive
 
 FAULTS = {"bpfo": "outer race", "bpfi": "inner race", "bsf": "rolling element", "ftf": "cage"}
 FAULT_MULTIPLES = {"bpfo": 1.0, "bpfi": 1.0, "bsf": 2.0, "ftf": 1.0}  # a rolling element's flaw strikes both races
+SPEED_ERROR = 0.035  # how far a stated speed may be off, as a nameplate's is
+_MOST_ORDERS = {"bpfo": 50, "bpfi": 50, "bsf": 25, "ftf": 1}  # a cage turns more slowly than its shaft
 
 
 class Shaft(NamedTuple):
@@ -20,9 +22,14 @@ class Shaft(NamedTuple):
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Shaft":
-        return cls(
-            **{name: check_positive(name, options[name]) for name in cls._fields if options.get(name) is not None}
-        )
+        given = {name: check_positive(name, options[name]) for name in cls._fields if options.get(name) is not None}
+        for name, most in _MOST_ORDERS.items():
+            if given.get(name, 0) > most:
+                advice = "divide a frequency in Hz by rpm / 60"
+                raise InputError(
+                    f"{name} is a multiple of the shaft's speed, and {given[name]:g} is too high; {advice}"
+                )
+        return cls(**given)
 
     def over(self, usual: "Shaft") -> "Shaft":
         """With `usual` values in place of the unknown ones."""

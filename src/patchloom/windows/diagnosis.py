@@ -8,14 +8,14 @@ import pandas as pd
 import torch
 
 from patchloom.data.recording import Recording
-from patchloom.data.shaft import FAULTS, Shaft
+from patchloom.data.shaft import FAULTS, SPEED_ERROR, Shaft
 from patchloom.errors import InputError
 from patchloom.features import spectra
 from patchloom.reading.speed import find_speed_channel, speed_in_rpm
 
 _TURNS, _LEAST_TURNS = 128, 4  # in a stretch
 _MOST_STRETCHES = 32
-_SPEED_ERRORS = torch.linspace(-0.035, 0.035, 71)
+_SPEED_ERRORS = torch.linspace(-SPEED_ERROR, SPEED_ERROR, 71)
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,9 @@ class WindowModel(WindowOptions, SensorModel[WindowPredictor]):
                 why = "reads it from a channel" if getattr(state.layout.shaft, name) else "was fitted without it"
                 raise InputError(f"{name} is given, but the model {why}")
         layout = structs.replace(state.layout, shaft=Shaft.of(shaft).over(state.layout.shaft))
+        if state.layout.sees_turns and not layout.sees_turns:
+            trained = f"the model was trained near {state.layout.shaft.rpm:,.0f} rpm"
+            raise InputError(f"{trained}, and its window cannot resolve {layout.shaft.rpm:g} rpm")
         state = structs.replace(state, layout=layout, speeds_varied=state.speeds_varied and "rpm" not in shaft)
         other.predictor_ = WindowPredictor(state, self.predictor_.network)
         return other

@@ -94,10 +94,10 @@ class SupervisedModel(WindowModel):
             trained |= set(map(label_key, data.segments["group"].dropna().unique()))
             seen = remember(layout, cut.corpus.signals, earlier)
             fields: dict[str, Any] = {"target": target.calibrated(outputs, task.validation), "groups": sorted(trained)}
-            shafts = layout.shafts(cut.windows)
+            speeds = (shafts := layout.shafts(cut.windows))[:, 0]
             fields |= {"standard": next(iter(task.standard), None), "judges_familiarity": judged}
             fields["bearings"] = tuple(np.unique(shafts[:, 1:], axis=0).tolist())
-            fields["speeds_varied"] = bool(shafts[:, 0].max() > 1.02 * shafts[:, 0].min())
+            fields["speeds_varied"] = layout.speed_channel is None and bool(np.ptp(speeds) > 0.02 * speeds.min())
             if y is not None and len(getattr(X, "shape", ())) > 1:
                 fields |= {"features": X.shape[1], "per_instant": is_table(X) and not has_a_case_per_row(X, y)}
             state = self._state_type(blend.contributions, seen, data.read_options, layout=layout, **fields)

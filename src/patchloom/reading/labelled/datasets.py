@@ -12,6 +12,7 @@ import pandas as pd
 from patchloom.data.labels import label_runs, one_per_case, one_spelling, typed
 from patchloom.data.recording import Recording, as_floats, check_channels
 from patchloom.data.shaft import Shaft
+from patchloom.data.units import split_unit
 from patchloom.errors import InputError, check_positive, listed
 from patchloom.feedback import few_notes, note
 from patchloom.reading.files import find_recordings, holds_traces, naming, open_traces, read_table
@@ -258,6 +259,8 @@ def _of_manifest(file: Path, manifest: Table, wanted: _Wanted, options: ReadOpti
     manifest.account.announce(str(file))
     table = manifest.cells.dropna(how="all")
     roles = {role: find_column(role, list(table)) for role in _MANIFEST_COLUMNS} | {"label": label, "group": group}
+    in_rpm = [name for name in table if (split_unit(name)[1] or "").casefold() == "rpm" and name != label]
+    roles["rpm"] = roles["rpm"] or (in_rpm[0] if len(in_rpm) == 1 else None)
     rows = pd.DataFrame({"label": None} | {role: table[name] for role, name in roles.items() if name}, table.index)
     if (blank := rows["path"].isna()).any():
         raise InputError(f"{file}: row {blank.idxmax() + 1} has no path")

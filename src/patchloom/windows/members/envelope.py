@@ -1,12 +1,13 @@
 """Envelope analysis, the standard method for bearings: a fault strikes at a fixed multiple of the shaft's speed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from patchloom.data.shaft import FAULTS
+from patchloom.data.shaft import FAULTS, SPEED_ERROR
 from patchloom.features import spectra
 from patchloom.nn.norms import hold_last, present
 from patchloom.windows.layout import WindowLayout
@@ -86,6 +87,13 @@ class Envelope(VibrationRidge):
         bands = spectra.band_powers(spectra.centred(x[:, self.channels]), _BANDS)
         bands = torch.nn.functional.pad(bands, (0, _BANDS - bands.shape[-1]))
         return torch.cat([torch.cat([levels, highest], 2).flatten(2), bands], -1).flatten(1)
+
+    def describing(self, task: WindowTask) -> Callable[[Tensor, Tensor], Tensor]:
+        def at_a_wrong_speed(x: Tensor, shaft: Tensor) -> Tensor:
+            errors = torch.from_numpy(task.run.random.uniform(-SPEED_ERROR, SPEED_ERROR, (len(x), 1))).to(shaft)
+            return self.describe(x, torch.cat([shaft[:, :1] * (1 + errors), shaft[:, 1:]], 1))
+
+        return at_a_wrong_speed
 
     def solve(self, task: WindowTask, features: Tensor, targets: np.ndarray, **settings: Any) -> None:
         emphasis = np.append(np.repeat(_EMPHASIS, len(ORDERS)), [_BAND_EMPHASIS] * _BANDS)

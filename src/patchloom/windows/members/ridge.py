@@ -1,5 +1,6 @@
 """Ridge regression on features of a window, which needs far fewer cases than a transformer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,16 @@ class RidgeMember(WindowMember):
         """(B, features)."""
         raise NotImplementedError
 
+    def describing(self, task: WindowTask) -> Callable[[Tensor, Tensor], Tensor]:
+        """What stands for `describe` in training."""
+        return self.describe
+
     def output(self, x: Tensor, shaft: Tensor) -> Tensor:
         return functional.linear(self.describe(x, shaft), self.weight, self.bias)
 
     def fit(self, task: WindowTask) -> np.ndarray:
         training, everything = (task.sample(examples, _MOST_SOLVED) for examples in (task.training, task.everything))
-        features = task.features_of(self.describe, training, task.validation, everything)
+        features = task.features_of(self.describing(task), training, task.validation, everything)
         task.kept[self.name] = features[2], everything.targets
         self.solve(task, features[0], training.targets)
         return functional.linear(features[1], self.weight.cpu(), self.bias.cpu()).numpy()
