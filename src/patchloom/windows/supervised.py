@@ -21,7 +21,7 @@ from patchloom.reading.labelled.datasets import as_dataset, has_a_case_per_row
 from patchloom.reading.labelled.screening import screened
 from patchloom.reading.speed import speed_in_rpm
 from patchloom.reading.table import is_table
-from patchloom.scoring.splits import hold_out
+from patchloom.scoring.splits import Split, hold_out
 from patchloom.training.loop import Run
 from patchloom.windows.encoding import are_sparse
 from patchloom.windows.estimator import TrainingWindows, WindowModel
@@ -35,7 +35,7 @@ from patchloom.windows.targets import Examples, Target
 
 _EVENT_LAYOUTS: dict[Any, type[WindowLayout]] = {"bins": BinLayout, "events": EventLayout}
 _VALIDATION_PARTS, _MOST_VALIDATED = 5, 2000  # windows
-_WINDOWS_A_MACHINE = 30  # the evidence that one held-out machine can give, however long it ran
+_WINDOWS_A_MACHINE, _WINDOWS_A_BEARING = 30, 2  # the evidence that one gives, however long it ran
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -112,12 +112,12 @@ class SupervisedModel(WindowModel):
             return target.examples(*self.labelled_windows(structs.replace(layout, hop=hop), cut.corpus, segments))
 
         everything = target.examples(cut.windows, cut.labels)
-        training, validation, trained_on, machines = everything, everything.take(slice(0)), data.segments, 0
+        training, validation, trained_on, most = everything, everything.take(slice(0)), data.segments, 0.0
         if split := hold_out(data, _VALIDATION_PARTS, layout.window, layout.schema.rate, self.has_classes):
             first, rest = examples(split.train), examples(split.test)
             if target.can_learn_from(first) and len(rest.targets):
                 training, validation = first, rest.take(slice(None, None, 1 + len(rest.targets) // _MOST_VALIDATED))
-                trained_on, machines = split.train, split.test["group"].nunique() if split.by == "group" else 0
+                trained_on, most = split.train, _most_evidence(split, layout.sees_turns and self.has_classes)
 
         @cache
         def denser(count: int) -> tuple[Examples, Examples]:
@@ -126,8 +126,6 @@ class SupervisedModel(WindowModel):
                 return everything, training
             return examples(data.segments, hop), examples(trained_on, hop)
 
-        # With no groups, vibration is taken to be of one machine, and other windows to be independent.
-        most = _WINDOWS_A_MACHINE * (machines or (1 if layout.sees_turns else np.inf))
         independent = min(len(validation.targets), most)
         start = (earlier.transformer, earlier.state.target) if earlier else None
         sizes = independent, denser, layout.count_windows(data.whole or data)
@@ -154,6 +152,13 @@ class SupervisedModel(WindowModel):
         rows = pd.Series(nearest.clip(first, after - 1), data.labels)
         rows = rows.reindex(range(len(table))).ffill().bfill()  # rows that reading left out take a neighbour's answer
         return predictor.answers(windows)[rows.to_numpy(np.int64)]
+
+
+def _most_evidence(split: Split, of_bearings: bool) -> float:
+    """How many independent windows the held-out side is worth at most. Those of one bearing are nearly all alike."""
+    if of_bearings:
+        return _WINDOWS_A_MACHINE if split.by == "time" else _WINDOWS_A_BEARING * len(split.test)
+    return _WINDOWS_A_MACHINE * split.test["group"].nunique() if split.by == "group" else np.inf
 
 
 def _standard_method(task: WindowTask, kinds: list[type[WindowMember]]) -> list[str]:
