@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor
 from torch import Tensor, nn
 
 _DEPTH = 4
@@ -42,6 +41,8 @@ class BoostedTrees(nn.Module):
 
     def fit(self, x: Tensor, targets: np.ndarray, chances: np.ndarray, seed: int) -> Any:
         """`targets` are values, or class numbers of which none is absent. Returns scikit-learn's model."""
+        from sklearn.ensemble import GradientBoostingClassifier, GradientBoostingRegressor  # `predict` does without
+
         kind = GradientBoostingRegressor if len(self.bias) == 1 else GradientBoostingClassifier
         rate, least = min(0.3, _TOTAL_RATE / self.rounds), int(np.clip(len(x) // 50, 2, 10))
         model = kind(n_estimators=self.rounds, learning_rate=rate, max_depth=_DEPTH, min_samples_leaf=least)
