@@ -13,7 +13,7 @@ from patchloom.windows.targets import Examples
 
 _FEW_CASES, _FEW_LABELLED = 30, 500  # windows: trees need more of them to tell classes than to follow a number
 _MOST_CLASSES, _MOST_CHANNELS = 20, 256
-_ENOUGH = 5000  # windows to grow them on
+_ENOUGH, _ENOUGH_SAMPLES = 5000, 2**25  # windows to grow them on, and the samples in those
 _BANDS, _LEAST_FOR_BANDS = 8, 64  # samples
 
 
@@ -45,11 +45,11 @@ class SummaryTrees(WindowMember):
         return self.trees(self.features(x))
 
     def fit(self, task: WindowTask) -> np.ndarray:
-        return self._grow(task, task.denser(_ENOUGH)[1])
+        return self._grow(task, task.denser(_wanted(task.layout))[1])
 
     def refit(self, task: WindowTask) -> None:
         if len(task.validation.targets):
-            self._grow(task, task.denser(_ENOUGH)[0])
+            self._grow(task, task.denser(_wanted(task.layout))[0])
 
     def _grow(self, task: WindowTask, examples: Examples) -> np.ndarray:
         examples = task.sample(examples, _ENOUGH)
@@ -59,3 +59,8 @@ class SummaryTrees(WindowMember):
         )
         self.trees.value /= task.target.size(self.trees(features[:1000].to(task.device)).cpu().numpy())
         return task.validate(self)
+
+
+def _wanted(layout: WindowLayout) -> int:
+    """How many windows to cut, with more overlap if need be. Long ones cost more to describe."""
+    return int(np.clip(_ENOUGH_SAMPLES // (layout.window * len(layout.schema.channels)), 1, _ENOUGH))
