@@ -9,9 +9,9 @@ CHANNELS = ("radial (g)", "axial (g)")
 CONDITIONS = ("healthy", "outer_race", "inner_race")
 
 # Impacts in one revolution, for a bearing of nine balls.
-_IMPACTS = {"outer_race": 3.58, "inner_race": 5.42}
-_VANES = 7
 BEARING = {"bpfo": 3.58, "bpfi": 5.42, "bsf": 2.35, "ftf": 0.398}
+_IMPACTS = {"outer_race": BEARING["bpfo"], "inner_race": BEARING["bpfi"]}
+_VANES = 7
 
 
 def speed(machine: int, seconds: float, seed: int = 0, sweep: float = 0.0) -> np.ndarray:

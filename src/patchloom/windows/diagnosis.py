@@ -53,14 +53,13 @@ def diagnose(recording: Recording, shaft: Shaft, speed_channel: str | None) -> d
     rows = np.linspace(0, len(track) - length, count).astype(np.int64)[:, None] + np.arange(length)
     speeds = torch.from_numpy(speed[rows] if len(speed) > 1 else np.tile(speed, (count, 1))) / (60 * rate)
     frequencies, orders = torch.tensor([shaft[1:]]), torch.arange(0.1, 4 * max(5, *shaft[1:]), 0.01)[None]
+    # Each stretch is brought to one grid of orders first, since their speeds may differ.
+    grid, per_order = torch.arange(0, float(orders.max()) + 2, 0.005)[None], torch.full((1, 1), 200.0)
     diagnoses = {}
     for name in (name for name in track.names if name != speed_channel and recording.units[name] != "rpm"):
         x = spectra.centred(torch.from_numpy(recording[name][rows].astype(np.float64))[:, None])
         found, bins = spectra.order_spectra(x, speeds, spectra.WHITENED + 1)
-        # Each stretch is brought to one grid of orders first, since their speeds may differ.
-        grid = torch.arange(0, float(orders.max()) + 2, 0.005)[None]
         mean = spectra.interpolate(found[:, :, -1:], grid * bins).square().mean(0, keepdim=True).sqrt()
-        per_order = torch.full((1, 1), 200.0)
         # A stated speed is often a nameplate's, so each fault's harmonics are sought together at speeds near it.
         nearby = mean.expand(len(_SPEED_ERRORS), -1, -1, -1), per_order * (1 + _SPEED_ERRORS[:, None])
         peaks = spectra.fault_peaks(*nearby, frequencies, slip=0.002)[:, 0, 0].mean(-1).amax(0)
