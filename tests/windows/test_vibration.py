@@ -111,6 +111,7 @@ def test_another_speed_and_another_bearing_type(cli, model, file, tmp_path):
     assert accuracy(runs)["accuracy"] < 0.7
     assert accuracy(runs.assign(**other))["accuracy"] > 0.9
     assert accuracy(runs, "--bpfo", other["bpfo"], "--bpfi", other["bpfi"]) == accuracy(runs.assign(**other))
+    assert "in Hz" in cli("evaluate", tmp_path / "model", file(runs.assign(bpfo=89.5), "hertz.csv"))[2]
     faster = runs.assign(**other, rate=1.25 * simulate.RATE, rpm=1.25 * runs["rpm"])
     assert accuracy(faster)["accuracy"] > 0.9
 

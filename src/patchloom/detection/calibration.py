@@ -14,7 +14,7 @@ from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 from patchloom.members.blend import Contribution
 from patchloom.members.member import TRANSFORMER
-from patchloom.nn.next_patch import NextPatchTransformer
+from patchloom.nn.networks.next_patch import NextPatchTransformer
 from patchloom.runtime.scanning import Memory
 
 

@@ -16,7 +16,7 @@ from patchloom.detection.profile import Profile
 from patchloom.detection.traits import SHAPE, traits_of
 from patchloom.errors import InputError
 from patchloom.models.predictor import FittedState, Predictor
-from patchloom.nn.next_patch import NextPatchTransformer
+from patchloom.nn.networks.next_patch import NextPatchTransformer
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.pieces import is_large
 from patchloom.runtime.scanning import Columns, Memory, Scanner, ScanPlan

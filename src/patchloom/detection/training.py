@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchloom.data.windows import Corpus, Windows
-from patchloom.nn.next_patch import NextPatchTransformer
+from patchloom.nn.networks.next_patch import NextPatchTransformer
 from patchloom.training.loop import Plan, Run, train
 from patchloom.training.team import own_share
 

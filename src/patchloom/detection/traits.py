@@ -8,7 +8,7 @@ from torch import Tensor
 
 from patchloom.devices import few_threads
 from patchloom.members.member import TRANSFORMER
-from patchloom.nn.next_patch import NextPatchTransformer
+from patchloom.nn.networks.next_patch import NextPatchTransformer
 from patchloom.runtime.scanning import Memory, moving_count
 
 # The last axis of traits. The network's error in each frequency band follows these.

@@ -13,7 +13,7 @@ from patchloom.forecasting.layout import ForecastLayout
 from patchloom.forecasting.member import Batch, ForecastMember, ForecastTask
 from patchloom.members.blend import weigh
 from patchloom.members.member import TRANSFORMER
-from patchloom.nn.patchtst import PatchTST
+from patchloom.nn.networks.patchtst import PatchTST
 from patchloom.training.loop import Plan, train
 from patchloom.training.team import current_team, own_share
 

@@ -1,5 +1,6 @@
 """The one transformer encoder, shared by every model."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -27,24 +28,35 @@ class LayerScale(nn.Module):
 class Block(nn.Module):
     """Attention, then an MLP, each on a normalised copy and added back."""
 
-    def __init__(self, config: EncoderConfig) -> None:
+    def __init__(
+        self,
+        config: EncoderConfig,
+        norm: Callable[[int, float], nn.Module] = nn.LayerNorm,
+        activation: Callable[[Tensor], Tensor] = functional.gelu,
+        bias: bool = True,
+    ) -> None:
         super().__init__()
-        width, hidden = config.width, config.hidden or 4 * config.width
-        self.attention_norm = nn.LayerNorm(width, config.norm_eps)
-        self.attention = Attention(width, config.heads)
+        width, hidden, self.activation = config.width, config.hidden or 4 * config.width, activation
+        self.attention_norm = norm(width, config.norm_eps)
+        self.attention = Attention(width, config.heads, bias)
         self.attention_scale = LayerScale(width) if config.layer_scale else nn.Identity()
-        self.mlp_norm = nn.LayerNorm(width, config.norm_eps)
-        self.expand = nn.Linear(width, hidden)
-        self.contract = nn.Linear(hidden, width)
+        self.mlp_norm = norm(width, config.norm_eps)
+        self.expand = nn.Linear(width, hidden, bias)
+        self.contract = nn.Linear(hidden, width, bias)
         self.mlp_scale = LayerScale(width) if config.layer_scale else nn.Identity()
 
     def forward(
         self, x: Tensor, view: View | None = None, keep: int | None = None, merger: Merger | None = None
     ) -> Tensor:
+        x = self.attend(x, view, keep)
+        return self.feed_forward(x if merger is None else merger.merge(x, self.mlp_norm))
+
+    def attend(self, x: Tensor, view: View | None = None, keep: int | None = None) -> Tensor:
         attended = self.attention_scale(self.attention(self.attention_norm(x), view, keep))
-        x = (x if keep is None else x[:, :keep]) + attended
-        x = x if merger is None else merger.merge(x, self.mlp_norm)
-        return x + self.mlp_scale(self.contract(functional.gelu(self.expand(self.mlp_norm(x)))))
+        return (x if keep is None else x[:, :keep]) + attended
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return x + self.mlp_scale(self.contract(self.activation(self.expand(self.mlp_norm(x)))))
 
 
 class Encoder(nn.Module):

@@ -74,3 +74,23 @@ def to_int8(network: nn.Module, ranges: Mapping[str, Tensor], weight_levels: int
         if ranges[RANGES + name].shape != (3, linear.in_features):
             raise ValueError(f"the ranges of {name} have the wrong shape")
         network.set_submodule(name, Int8Linear(linear, ranges[RANGES + name], weight_levels))
+
+
+class DynamicInt8Linear(nn.Module):
+    """Like `Int8Linear`, but each token is scaled by its own largest input, so that no ranges need be measured."""
+
+    weight: Tensor
+    scale: Tensor
+
+    @torch.no_grad()
+    def __init__(self, weight: Tensor, weight_levels: int, signed: bool) -> None:
+        super().__init__()
+        self.signed = signed
+        self.register_buffer("scale", (weight.abs().amax(1, keepdim=True) / weight_levels).clamp(min=1e-30))
+        self.register_buffer("weight", (weight / self.scale).round().to(torch.int8))
+
+    def forward(self, x: Tensor) -> Tensor:
+        largest = (x.abs() if self.signed else x).amax(-1, keepdim=True) + 1e-12
+        low, high = (-128, 127) if self.signed else (0, 255)
+        levels = torch.fake_quantize_per_tensor_affine(x * (1 / largest), 1 / high, 0, low, high)
+        return functional.linear(levels, self.weight.float() * self.scale) * largest

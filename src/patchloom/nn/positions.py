@@ -42,24 +42,24 @@ class SensorPositions(nn.Module):
         return tokens._replace(values=tokens.values + functional.embedding(tokens.source, self.table))
 
 
-def _frequencies(head_width: int, device: torch.device) -> Tensor:
+def _frequencies(head_width: int, device: torch.device, base: float) -> Tensor:
     """Radians a sample. The first half are negated, which gives the sines the signs that a rotation needs."""
     with torch.inference_mode(False):
-        pairs = 1e6 ** (-2 * torch.arange(head_width // 2, dtype=torch.float64, device=device) / head_width)
+        pairs = base ** (-2 * torch.arange(head_width // 2, dtype=torch.float64, device=device) / head_width)
         return torch.cat([-pairs, pairs])
 
 
 _kept_frequencies = cache(_frequencies)
 
 
-def rotary_turns(time: Tensor, head_width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def rotary_turns(time: Tensor, head_width: int, dtype: torch.dtype, base: float = 1e6) -> tuple[Tensor, Tensor]:
     """Cosines and sines, (B, 1, N, head_width), for times (B, N) or (N,).
 
     Angles are float64, since float32 loses them within an hour of a fast stream.
     """
     # While a graph is traced, tensors are stand-ins that must not be kept.
     frequencies = _frequencies if torch.compiler.is_compiling() else _kept_frequencies
-    angles = time[..., None, :, None] * frequencies(head_width, time.device)
+    angles = time[..., None, :, None] * frequencies(head_width, time.device, base)
     if torch.compiler.is_exporting():  # most ONNX runtimes have no cosine in float64
         angles = (angles - (angles / math.tau).round() * math.tau).to(dtype)
     return angles.cos().to(dtype), angles.sin().to(dtype)
@@ -67,8 +67,8 @@ def rotary_turns(time: Tensor, head_width: int, dtype: torch.dtype) -> tuple[Ten
 
 def rotate(heads: Tensor, turns: tuple[Tensor, Tensor]) -> Tensor:
     cos, sin = turns
-    last = heads.ndim - 1  # some versions export a roll along -1 wrongly
-    return (heads * cos).addcmul(heads.roll(heads.shape[-1] // 2, last), sin)
+    first, second = heads.chunk(2, -1)  # OpenVINO runs a roll slowly
+    return (heads * cos).addcmul(torch.cat([second, first], -1), sin)
 
 
 def resize_grid(positions: Tensor, stored: tuple[int, int], wanted: tuple[int, int], antialias: bool) -> Tensor:

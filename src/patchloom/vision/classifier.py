@@ -159,7 +159,7 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
         import torch
 
         from patchloom.devices import few_threads, idle_cores, resolve_device, seeded
-        from patchloom.nn.vit import PhotoModel, ViT
+        from patchloom.nn.networks.vit import PhotoModel, ViT
         from patchloom.training.loop import Run
         from patchloom.vision.finetuning import automatic_plan, finetune
 

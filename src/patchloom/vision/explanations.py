@@ -14,7 +14,7 @@ from torch import Tensor
 from patchloom.data.images import preprocess, seen_box
 from patchloom.devices import few_threads
 from patchloom.errors import InputError
-from patchloom.nn.vit import PhotoModel, ViT
+from patchloom.nn.networks.vit import PhotoModel, ViT
 from patchloom.store.atomic import publishing
 from patchloom.store.checkpoints import Checkpoint
 

@@ -27,7 +27,7 @@ from patchloom.vision.runner import Outcome, PhotoRunner
 if TYPE_CHECKING:
     import pandas as pd
 
-    from patchloom.nn.vit import PhotoModel
+    from patchloom.nn.networks.vit import PhotoModel
     from patchloom.vision.explanations import Explanation
 
 _GPU_DRIVERS = "/proc/driver/nvidia/version", "/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "C:/Windows/System32/nvcuda.dll"
@@ -164,7 +164,7 @@ class ImageModel:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a patchloom model folder, which opens with no hub."""
-        from patchloom.nn.vit import ViT
+        from patchloom.nn.networks.vit import ViT
         from patchloom.nn.weights import checkpoint_tensors
 
         tensors = checkpoint_tensors(self.checkpoint)
@@ -187,7 +187,7 @@ class ImageModel:
     @cached_property
     def module(self) -> "PhotoModel":
         """The torch module on the CPU, in float32 and with every token."""
-        from patchloom.nn.vit import PhotoModel
+        from patchloom.nn.networks.vit import PhotoModel
 
         return PhotoModel.of(self.checkpoint.unoptimized())
 

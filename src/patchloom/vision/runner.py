@@ -52,7 +52,7 @@ class PhotoRunner:
         shape = (*checkpoint.preprocessing.size, 3)
 
         def module() -> Any:
-            from patchloom.nn.vit import PhotoModel
+            from patchloom.nn.networks.vit import PhotoModel
 
             if checkpoint.int8:
                 return PhotoModel.of(checkpoint, graphs.int8_weight_levels())

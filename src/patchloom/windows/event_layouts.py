@@ -19,7 +19,7 @@ from patchloom.errors import MAX_TOKENS, InputError, check_limit, check_positive
 from patchloom.feedback import few_notes, note
 from patchloom.models.layout import Architecture
 from patchloom.models.options import SIZES
-from patchloom.nn.event_model import EventTransformer
+from patchloom.nn.networks.event_model import EventTransformer
 from patchloom.nn.tokenizers.events import BinTokenizer, EventTokenizer
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.training.augment import Augmentation

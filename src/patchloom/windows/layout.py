@@ -15,8 +15,8 @@ from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError
 from patchloom.models.layout import Layout
 from patchloom.models.options import SensorOptions
-from patchloom.nn.event_model import EventTransformer
-from patchloom.nn.window_model import WindowTransformer
+from patchloom.nn.networks.event_model import EventTransformer
+from patchloom.nn.networks.window_model import WindowTransformer
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.training.augment import Augmentation
 from patchloom.training.loop import Plan

@@ -14,7 +14,7 @@ from patchloom.data.schema import Schema, common_rate, commonest_channels
 from patchloom.data.windows import Windows
 from patchloom.errors import InputError, check_memory
 from patchloom.features.periods import dominant_periods, patch_for
-from patchloom.nn.window_model import WindowTransformer
+from patchloom.nn.networks.window_model import WindowTransformer
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.speed import find_speed_channel
 from patchloom.training.augment import Augmentation, draw

@@ -312,7 +312,7 @@ def _shaft(entries: pd.DataFrame, file: Path) -> Shaft:
     for name, found in values.items():
         if max(found) > 1.02 * min(found):
             note(f"{file} gives {entries['path'].iloc[0]} several values of {name}, so their median is taken")
-    return Shaft(**{name: float(np.median(found)) for name, found in values.items()})
+    return Shaft.of({name: float(np.median(found)) for name, found in values.items()})
 
 
 def _numbers(rows: pd.DataFrame, column: str, file: Path) -> list[float]:
