@@ -174,7 +174,7 @@ CAPPED = """
 import json, resource, sys
 import numpy as np, psutil, patchloom, patchloom.nn
 from patchloom import Classifier, Forecaster, Recording, read
-from patchloom.data.images import open_image
+from patchloom.reading.formats.images import open_image
 used = psutil.Process().memory_info().data
 resource.setrlimit(resource.RLIMIT_DATA, (used + 600 * 10**6,) * 2)
 nothing = lambda *shape: np.broadcast_to(np.float32(0), shape)

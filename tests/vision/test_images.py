@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 import patchloom
 from patchloom import InputError, nn
-from patchloom.data.images import open_image, preprocess
+from patchloom.reading.formats.images import open_image, preprocess
 from patchloom.runtime import graphs
 from patchloom.store.configs import Preprocessing
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import patchloom
 from patchloom import InputError, nn
-from patchloom.data.images import preprocess
+from patchloom.reading.formats.images import preprocess
 from patchloom.nn.int8 import measure_ranges, to_int8
 from patchloom.runtime import graphs
 from patchloom.vision.model import ImageModel

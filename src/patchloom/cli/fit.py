@@ -65,15 +65,15 @@ def fit_pretrainer(data: Data, out: ModelOut, **options: Any) -> None:
 
 
 @app.command("forecast", help="Forecast a series, or many.")
-@shared("horizon targets known series context members test", _TRAINING, _RUNNING, "report")
+@shared("horizon targets known series context calendar members test", _TRAINING, "precision", _RUNNING, "report")
 def fit_forecaster(
     data: Data,
     out: ModelOut,
-    calendar: Annotated[bool, Option("--calendar", help="Also learn from the hour, weekday and season.")] = False,
-    validation: Annotated[str, Option(help="The share or length at the end that chooses settings.")] = "0.15",
+    backbone: Annotated[str | None, Option(help="A pretrained model to blend in, such as amazon/chronos-2.")] = None,
+    validation: Annotated[str, Option(help="The share or length at the end that chooses settings.")] = "auto",
     **options: Any,
 ) -> None:
-    _fit(patchloom.Forecaster, data, out, options | {"calendar": calendar, "validation": validation})
+    _fit(patchloom.Forecaster, data, out, options | {"backbone": backbone, "validation": validation})
 
 
 @app.command("detect", help="Learn normal running, to raise alarms at anything else.")

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import patchloom
 from patchloom.data.shaft import FAULTS
 
 Model = Annotated[str, Argument(help="A model folder, a checkpoint folder or a hub name.", show_default=False)]
@@ -21,7 +22,7 @@ _SHARED: dict[str, tuple[Any, ...]] = {
     "json": (bool, False, "Print the score as JSON.", "--json"),
     "report": (Path, None, "Also write the score, with a picture, as this HTML file."),
     "device": (str, "auto", "auto (a GPU when there is one), cpu or cuda."),
-    "precision": (str, "auto", "For images: auto (16-bit where the processor has it) or float32."),
+    "precision": (str, "auto", "For pretrained networks: auto (16 or 8 bits where that is faster) or float32."),
     "progress": (bool, None, "Show progress bars. Default: on a terminal."),
     "dask": (str, None, "Share the work among the workers of the Dask scheduler at this address."),
     "join": (bool, False, "The files are the sensors of one recording.", "--join"),
@@ -53,6 +54,7 @@ _SHARED: dict[str, tuple[Any, ...]] = {
     "targets": (str, None, "The channels to forecast; the others are then covariates. Default: all."),
     "known": (str, None, "Covariates whose coming values are known: 'price,holiday'."),
     "series": (str, None, "In a table of many series: the column that says which a row belongs to."),
+    "calendar": (bool, None, "Also use the hour, weekday and season.", "--calendar"),
     "members": (str, "auto", "The methods to blend, such as 'transformer,ridge', or auto."),
     "history": (str, "auto", "How far back a token of a causal model attends."),
     "align": (str, "native", "For several rates: native keeps each, and resample brings all to the fastest."),
@@ -73,6 +75,7 @@ _SHARED: dict[str, tuple[Any, ...]] = {
 READING = "channels missing time rate dayfirst"  # a fitted model remembers the other ones
 FIRST_READING = f"{READING} exclude variable value"
 SHAFT = "rpm bpfo bpfi bsf ftf"
+PRETRAINED = "horizon context targets known series calendar"  # a fitted forecaster remembers them
 LABELLING = "label group classes background normal"
 _LISTS = ("exclude", "missing", "normal", "test_groups", "targets", "known", "members", "quantiles")
 
@@ -105,6 +108,11 @@ def pick(options: dict[str, Any], *names: str) -> dict[str, Any]:
     with suppress(KeyError, ValueError):
         picked["rpm"] = float(picked["rpm"])
     return picked | {name: _list_or_mapping(picked[name]) for name in ("channels", "classes") if name in picked}
+
+
+def load_model(model: str, options: dict[str, Any]) -> Any:
+    given = {name: value for name, value in pick(options, PRETRAINED).items() if value != "auto"}
+    return patchloom.load(model, **pick(options, "precision device"), **given)
 
 
 def split_list(text: str) -> list[str]:

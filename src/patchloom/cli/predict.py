@@ -7,13 +7,13 @@ import typer
 from typer import Option
 
 import patchloom
-from patchloom.cli.options import READING, SHAFT, Data, Model, pick, shared
+from patchloom.cli.options import PRETRAINED, READING, SHAFT, Data, Model, load_model, pick, shared
 from patchloom.cli.terminal import counting_errors
 from patchloom.runtime.workers import dask_executor
 from patchloom.scoring.tables import check_output
 
 
-@shared("out", "dask join", READING, SHAFT, "precision device progress")
+@shared("out", "dask join", PRETRAINED, READING, SHAFT, "precision device progress")
 def predict(
     command: typer.Context,
     model: Model,
@@ -27,7 +27,7 @@ def predict(
 ) -> None:
     """Label photos, label, measure or watch recordings, or forecast past the end of a series."""
     check_output(options["out"], data)  # before a model is downloaded
-    loaded = patchloom.load(model, **pick(options, "precision device"))
+    loaded = load_model(model, options)
     chosen = pick(command.params, "per top_k quantiles future resume join progress", READING, SHAFT)
     with dask_executor(options["dask"]) as executor, counting_errors() as on_error:
         out, embed = options["out"] or sys.stdout, command.info_name == "embed"

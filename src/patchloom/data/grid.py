@@ -15,6 +15,7 @@ from patchloom.store.state import State, nested, part
 
 # Clocks drift and timestamps are rounded: rates this close count as the same.
 RATE_TOLERANCE = 0.005
+_LEAST_STEP = 0.55  # sample periods: closer rows are of a faster source
 GAP_STEPS = 1.6  # rows more than this many sample periods apart have a gap between them
 
 
@@ -77,8 +78,19 @@ class Signal:
         return Timeline(self.recording.clock, self.rate, self.times)
 
 
+def first_tick(clock: Clock, rate: float) -> float:
+    """The second of the last round time before the clock's origin, for ticks at this rate."""
+    origin = clock.origin
+    return 0.0 if origin is None else -((origin - origin.normalize()).total_seconds() % (1 / rate))
+
+
 def same_rate(first: float, second: float, doubt: float = 0.0) -> bool:
     return abs(first / second - 1) <= RATE_TOLERANCE + doubt
+
+
+def _is_even(times: np.ndarray, rate: float) -> bool:
+    steps = (times[1:] - times[:-1]) * rate
+    return len(steps) > 0 and steps.min() > _LEAST_STEP and steps.max() <= GAP_STEPS
 
 
 def is_irregular(times: np.ndarray | None, rate: float | None) -> bool:
@@ -92,6 +104,7 @@ class Gridder:
     """Puts samples at `source_rate` on an even clock at `rate`, with the same result however they are cut in pieces.
 
     `method` is how the rate is changed: by a "filter", by a "causal" one, or by a "hold" of the latest sample.
+    A "state" is held for as long as no other comes.
     A gap is cut down to `longest_gap` samples, which no window can see across.
     """
 
@@ -105,7 +118,10 @@ class Gridder:
         origin: float | None = None,
     ) -> None:
         self.source_rate, self.interpolator, self.resampler = source_rate, None, None
-        if method == "hold" and (irregular or origin is not None or not same_rate(source_rate, rate)):
+        self.thins, self.latest = method == "hold", -np.inf  # the time of the last sample, kept or not
+        if method == "state":
+            self.interpolator = Interpolator(rate, np.inf, origin)
+        elif method == "hold" and (irregular or origin is not None or not same_rate(source_rate, rate)):
             self.interpolator = Interpolator(rate, (2.5 if irregular else GAP_STEPS) / source_rate, origin)
         elif irregular:  # the source rate is only rough, so the model's is used if it is near
             self.interpolator = Interpolator(rate if same_rate(source_rate, rate, 0.25) else source_rate)
@@ -123,6 +139,8 @@ class Gridder:
             seconds = np.arange(first, self.count) / self.source_rate if times is None else times
             values, ticks = self.interpolator.push(values, seconds, last)
             times = None if times is None else ticks
+        elif self.thins and times is not None and len(times):
+            values, times = self._thinned(values, times)
         if times is not None and len(times):
             values, times = self._with_gaps(values, times)
         if self.resampler is None or not (values.shape[-1] or (last and self.resampler.kept)):
@@ -130,6 +148,12 @@ class Gridder:
         size = 3 * values.nbytes * self.resampler.up / self.resampler.down
         check_memory("resampling", size, "check the rate of the data")
         return self.resampler.push(values, times, last)
+
+    def _thinned(self, values: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the source has turned faster, keep only the first sample of each period."""
+        places = np.append(self.latest, times) * self.rate
+        self.latest, kept = float(times[-1]), (np.diff(places) > _LEAST_STEP) | (np.diff(np.floor(places + 0.03)) > 0)
+        return (values, times) if kept.all() else (values[..., kept], times[kept])
 
     def _with_gaps(self, values: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         intervals = np.diff(times, prepend=times[0] if self.last is None else self.last)
@@ -147,12 +171,14 @@ class Gridder:
 
     def state(self) -> State:
         state = {"grid": np.array([self.count, np.nan if self.last is None else self.last])}
+        state["latest"] = np.array(self.latest)
         for name, stage in ("interpolator", self.interpolator), ("resampler", self.resampler):
             state |= {} if stage is None else nested(name, stage.state())
         return state
 
     def restore(self, state: State) -> None:
         self.count, self.last = int(state["grid"][0]), None if np.isnan(state["grid"][1]) else float(state["grid"][1])
+        self.latest = float(state.get("latest", -np.inf))
         for name, stage in ("interpolator", self.interpolator), ("resampler", self.resampler):
             if stage is not None and (saved := part(name, state)):
                 stage.restore(saved)
@@ -163,8 +189,10 @@ def on_grid(recording: Recording, rate: float | None, longest_gap: int, method: 
     tracks, main = recording.tracks, recording.main
     if rate is None or recording.rate is None:
         return Signal(_stack([track.values for track in tracks]), recording.rate, None, recording)
-    if same_rate(recording.rate, rate) and not is_irregular(main.times, main.rate):
+    if method != "state" and same_rate(recording.rate, rate) and not is_irregular(main.times, main.rate):
         rate = recording.rate
+        if len(tracks) == 1 and (main.times is None or _is_even(main.times, rate)):
+            return Signal(main.values, rate, main.times, recording)
     parts = [_regular(recording, track, rate, longest_gap, method) for track in tracks]
     if len(parts) == 1 or all(times is None for _, times in parts):
         return Signal(_stack([values for values, _ in parts]), rate, parts[0][1], recording)
@@ -196,8 +224,13 @@ def _regular(recording: Recording, track: Track, rate: float, longest_gap: int, 
         end = max(float(other.seconds(np.array(len(other) - 1))) for other in recording.tracks) + 0.5 / rate
         values = np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan)
         times = np.append(track.seconds(np.arange(len(track))), end)
+    if method == "state" and times is not None:  # the newest state stands until the tick after the last change
+        origin, end = first_tick(recording.clock, rate), max(other.seconds(np.array(-1)) for other in recording.tracks)
+        values, times = np.pad(values, ((0, 0), (0, 1)), "edge"), np.append(times, end + 0.96 / rate)
     grid = Gridder(source_rate, rate, longest_gap, method, irregular, origin)
     values, times = grid.push(values, times, last=True)
+    if method == "state":
+        return values, times
     if irregular:
         note(f"{source}: the clock is irregular, so its samples are brought to {describe_rate(rate)}")
     elif not same_rate(source_rate, rate):

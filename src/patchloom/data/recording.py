@@ -70,6 +70,7 @@ class Recording:
     stated_units: Mapping[str, str] = field(default_factory=dict)  # where the file gives them apart from the names
     annotations: pd.DataFrame | None = None  # the file's own: `start` and `end` in seconds, and `label`
     series: Any = None  # its id, where a table holds several
+    on_change: bool = False  # it was a log of changes, and each value has been held until the next
     shaft: Shaft = Shaft()  # noqa: RUF009  its machine's speed and bearing, where a manifest gives them
     account: Account = field(default_factory=Account)  # what became of each column and row that it was read from
 

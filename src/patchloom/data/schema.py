@@ -11,6 +11,7 @@ import numpy as np
 from patchloom.data.grid import Signal, on_grid, same_rate
 from patchloom.data.holding import Cadence, cadences, held, readings
 from patchloom.data.lengths import describe_rate
+from patchloom.data.opening import Opening
 from patchloom.data.recording import Recording
 from patchloom.data.units import name_key, required_conversion
 from patchloom.data.watch import longest_pauses
@@ -33,6 +34,8 @@ class Schema:
     units: list[str | None] = field(default_factory=list)
     slow: list[Cadence] = field(default_factory=list)  # the channels that keep their own rates
     holds: bool = False  # resampling takes the latest reading, with no delay and nothing from later
+    on_change: bool = False  # rows come only when a value changes
+    opening: Opening | None = None  # the hours in which there are rows
     # In training, each channel's longest run of samples with no value, and with no change:
     longest_missing: list[int | None] = field(default_factory=list)
     longest_flat: list[int | None] = field(default_factory=list)
@@ -54,7 +57,9 @@ class Schema:
             raise InputError(f"{listed(unknown, 3)} has no sampling rate, though other recordings do; give rate")
         slow = cadences(recordings, first.channels, rate) if native else []
         units = list(first.units.values())
-        return cls(first.channels, first.named, rate, dict(first.read_options), units=units, slow=slow)
+        opening = first.clock.calendar if isinstance(first.clock.calendar, Opening) else None
+        habits: dict[str, Any] = {"on_change": first.on_change, "opening": opening}
+        return cls(first.channels, first.named, rate, dict(first.read_options), units=units, slow=slow, **habits)
 
     def name_odd_ones(self, recordings: Sequence[Recording]) -> None:
         """Note the training recordings that have more channels than the model, or a lower rate."""
@@ -70,7 +75,7 @@ class Schema:
     @property
     def method(self) -> str:
         """How a `Gridder` meets another rate."""
-        return "hold" if self.holds else "causal" if self.causal else "filter"
+        return "state" if self.on_change else "hold" if self.holds else "causal" if self.causal else "filter"
 
     def part(self, places: Sequence[int]) -> "Schema":
         """The schema of some channels, with enough to match and convert them."""
@@ -102,8 +107,7 @@ class Schema:
     @property
     def scale(self) -> np.ndarray:
         """The standard deviation, made safe to divide by."""
-        std, level = np.array(self.std), np.abs(self.mean)
-        return np.where(std > level * 1e-14, std, np.where(level > 0, level, 1.0))
+        return safe_scale(np.array(self.mean), np.array(self.std))
 
     def conform(self, recording: Recording, longest_gap: int) -> Signal:
         """A recording's channels in the model's order, units and rate."""
@@ -187,6 +191,11 @@ class Schema:
             note(message)
         if len(notes) > _MOST_NOTES:
             note(f"{len(notes) - _MOST_NOTES:,} more channels are unlike the training data")
+
+
+def safe_scale(mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+    level = np.abs(mean)
+    return np.where(std > level * 1e-14, std, np.where(level > 0, level, 1.0))
 
 
 def commonest_channels(recordings: Sequence[Recording]) -> Recording:

@@ -1,16 +1,18 @@
 """Scoring a forecaster at every position of a series, beside seasonal naive."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from patchloom.data.recording import Recording
-from patchloom.data.windows import Corpus, Windows
+from patchloom.data.windows import Windows, columns_of
 from patchloom.errors import InputError
-from patchloom.forecasting.covariates import Prepared
-from patchloom.forecasting.predictor import ForecastPredictor
+from patchloom.forecasting.engine import Engine, Replay
+from patchloom.forecasting.seasons import seasonal_naive
+from patchloom.forecasting.traits import as_totals
 from patchloom.scoring.evaluation import Evaluation
 from patchloom.scoring.plots import INK, Picture, panels
 
@@ -18,15 +20,17 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_FORECASTS = 20_000
+_MOST_LISTED = 2000  # series, in the details
+_BACKBONE_TOKENS = 100_000  # ten to twenty seconds on two cores
 
 
-def backtest(model: ForecastPredictor, recordings: list[Recording], starts: list[int] | None = None) -> Evaluation:
+def backtest(engine: Engine, recordings: list[Recording], starts: list[int] | None = None) -> Evaluation:
     """`starts` are rows of the recordings. By default each starts where its training data ended."""
-    layout, seen = model.state.layout, model.state.seen
-    corpus = layout.corpus(recordings, layout.context + layout.horizon)
-    lengths, context = np.diff(corpus.offsets), layout.context
-    earliest = np.minimum(context, lengths // 2).clip(min=1)
-    begin = trained = np.array([seen.get(layout.fingerprint(signal), 0) for signal in corpus.signals])
+    layout = engine.layout
+    corpus = layout.corpus(recordings, engine.reach + layout.horizon)
+    lengths, most = np.diff(corpus.offsets), _MOST_FORECASTS
+    earliest = (np.minimum(layout.lags, lengths // 2) if engine.trained else lengths // 2).clip(min=1)
+    begin = trained = np.array([engine.seen.get(layout.fingerprint(signal), 0) for signal in corpus.signals])
     caveat = "only the samples after those trained on are scored" if trained.any() else None
     if starts is not None:
         pairs = zip(corpus.signals, np.c_[starts], strict=True)
@@ -34,46 +38,67 @@ def backtest(model: ForecastPredictor, recordings: list[Recording], starts: list
         flatters = (begin < trained).any()
         caveat = "the model was trained on some of this data, so this score flatters" if flatters else None
     begin = np.where(begin > 0, begin, earliest)
-    windows = layout.windows(corpus, begin, lengths, _MOST_FORECASTS)
+    windows = layout.windows(corpus, begin, lengths, most)
     if starts is None and caveat and not len(windows):
-        windows = layout.windows(corpus, begin := earliest, lengths, _MOST_FORECASTS)
+        windows = layout.windows(corpus, begin := earliest, lengths, most)
         caveat = "the model was trained on this data, so this score flatters"
     if not len(windows):
         raise InputError(f"{lengths.max():,} samples are too few to score a horizon of {layout.horizon:,}")
+    replay, notes = Replay(engine, corpus, begin), [caveat] if caveat else []
+    shown = _apart(windows, layout.horizon, len(layout.targets))
+    if engine.backbone is not None and engine.share:
+        cost = engine.backbone.tokens(len(layout.schema.channels), replay.length, layout.horizon)
+        if len(windows) > (most := max(8, len(recordings), _BACKBONE_TOKENS // cost)):
+            notes.append(f"{most:,} of the {len(windows):,} origins are scored, evenly spaced")
+            windows, shown = windows.evenly(most), shown[-max(4, most // 4) :]
+        notes.append(f"if this data is public, {engine.backbone.name} may have been trained on it")
 
-    prepared = layout.roles.prepare(layout.schema, corpus, begin)
-    scales = prepared.gains[..., 0] * layout.target_scale
-    baseline = "last value" if model.state.season == 1 else f"seasonal naive ({model.state.season})"
+    scales = replay.gains[:, : len(layout.targets), 0] * layout.target_scale
+    baseline = "last value" if engine.season == 1 else f"seasonal naive ({engine.season})"
     names = None if recordings[0].series is None else pd.Index([each.series for each in recordings], name="series")
-    result = _scored(_beside_truth(model, prepared, windows), layout.targets, scales, baseline, names)
-    result.notes += [caveat] if caveat else []
+    result = _scored(_beside_truth(replay, windows), layout.targets, scales, baseline, names)
+    result.notes += notes
     if layout.roles.known:
         result.notes.append("the covariates known ahead were given their true values")
-    result.details, result.pictures = _listed(model, corpus, prepared, windows), [Picture("The last forecasts", _fan)]
+    result.details, result.pictures = _listed(replay, shown), [Picture("The last forecasts", _fan)]
     return result
 
 
-def _beside_truth(model: ForecastPredictor, prepared: Prepared, windows: Windows) -> Iterator[tuple[np.ndarray, ...]]:
+def _beside_truth(replay: Replay, windows: Windows) -> Iterator[tuple[np.ndarray, ...]]:
     """In batches: the signal's number, the truth, the forecast, seasonal naive, and the ends of the 80% interval."""
-    layout = model.state.layout
-    for batch in windows.in_batches(2**20):
-        cases, truth = prepared.cases(batch, layout.context)
-        forecast, low, high = np.moveaxis(model.answer(cases, np.array([0.5, 0.1, 0.9])), -1, 0)
-        past = batch.take()[:, layout.roles.targets, : layout.context]
-        yield batch.case, truth, forecast, seasonal_naive(past, model.state.season, layout.horizon), low, high
+    engine, layout = replay.engine, replay.engine.layout
+    targets, traits = layout.roles.targets, replace(layout.traits, screens=False)  # the baseline is the plain method
+    for batch in replay.with_contexts(windows).in_batches(2**20):
+        cases, truth = replay.cases(batch)
+        forecast, low, high = np.moveaxis(engine.answer(cases, np.array([0.5, 0.1, 0.9])), -1, 0)
+        readings, past, totals = (
+            columns_of(part, targets) for part in traits.screen(cases.contexts, layout.roles.known)
+        )
+        baseline = seasonal_naive(past, min(engine.season, past.shape[-1]), layout.horizon)
+        if totals.any():  # no forecast foresees a reset, so the truth is counted on through it
+            baseline[totals] = as_totals(baseline[totals], readings[totals])
+            both = np.concatenate([readings[totals][:, -1:], truth[totals]], -1)
+            steps = pd.DataFrame(both).ffill(axis=1).diff(axis=1).to_numpy()[:, 1:]
+            truth[totals] -= np.nancumsum(steps.clip(max=0), -1)
+        yield batch.case, truth, forecast, baseline, low, high
 
 
-def _listed(model: ForecastPredictor, corpus: Corpus, prepared: Prepared, windows: Windows) -> pd.DataFrame:
-    """A row for each channel and step of forecasts that do not overlap, in the model's units: the last million."""
-    layout = model.state.layout
-    horizon, channels, tables = layout.horizon, np.array(layout.targets), []
+def _apart(windows: Windows, horizon: int, channels: int) -> Windows:
+    """Those whose horizons do not overlap: the last million values."""
     step = (windows.start[-1] - windows.start) // horizon  # counted back, so that the last forecast is among them
-    apart = windows[np.flatnonzero(np.diff(step, append=-1))[-max(1, 10**6 // (horizon * len(channels))) :]]
-    cases, *figures = map(np.concatenate, zip(*_beside_truth(model, prepared, apart), strict=True))
+    return windows[np.flatnonzero(np.diff(step, append=-1))[-max(1, 10**6 // (horizon * channels)) :]]
+
+
+def _listed(replay: Replay, apart: Windows) -> pd.DataFrame:
+    """A row for each channel and step of these forecasts, in the model's units."""
+    layout, corpus = replay.engine.layout, replay.corpus
+    channels, tables = np.array(layout.targets), []
+    apart = apart[apart.case >= np.unique(apart.case)[-_MOST_LISTED:][0]]
+    cases, *figures = map(np.concatenate, zip(*_beside_truth(replay, apart), strict=True))
     for case, rows in pd.Series(cases).groupby(cases).indices.items():
         signal = corpus.signals[case]
         window, channel, ahead = np.indices(figures[0][rows].shape).reshape(3, -1)
-        last = (apart.start[rows] + layout.context - 1 - corpus.offsets[case])[window]
+        last = (apart.start[rows] + layout.lags - 1 - corpus.offsets[case])[window]
         which = {"path": signal.recording.source} | ({"series": signal.recording.series} if layout.series else {})
         when = {"origin": signal.timeline.stamps(last), "time": signal.timeline.stamps(last, ahead + 1)}
         names = ("truth", "forecast", "baseline", "low", "high")
@@ -129,29 +154,3 @@ def _fan(figure: "Figure", forecasts: pd.DataFrame) -> None:
             axes.plot(one["time"], one["truth"], color=INK, linewidth=0.8, marker=".", markersize=2, label=names[1])
             axes.plot(one["time"], one["forecast"], color="C0", marker=".", markersize=2, label=names[2])
         axes.tick_params(labelsize=8)
-
-
-def seasonal_naive(context: np.ndarray, season: int, horizon: int) -> np.ndarray:
-    """Repeat the last `season` samples of (..., context); where one is missing, the context's mean."""
-    repeated = context[..., np.arange(horizon) % season - season]
-    if not np.isnan(repeated).any():
-        return repeated
-    mean = np.nansum(context, -1, keepdims=True) / (~np.isnan(context)).sum(-1, keepdims=True).clip(min=1)
-    return np.where(np.isnan(repeated), mean, repeated)
-
-
-def best_season(windows: Windows, context: int, scale: np.ndarray) -> int:
-    """The period whose repetition best forecasts these windows; 1 repeats the last value."""
-    horizon, channels = windows.length - context, len(scale)
-    count = len(windows) * channels
-    series = np.linspace(0, count - 1, int(np.clip(2**25 // (context * horizon), 8, 400))).astype(np.int64)
-    series = series // channels * channels + np.arange(len(series)) % channels
-    values = windows.take(series // channels, series % channels)[:, 0] / scale[series % channels, None]
-    past, future = values[:, :context], values[:, context : context + 1024]
-    errors = []
-    for season in range(1, min(context, 2048) + 1):
-        squared = np.square(seasonal_naive(past, season, future.shape[1]) - future)
-        known = squared[~np.isnan(squared)]
-        errors.append(known.mean() if len(known) else np.inf)
-    # The shortest period that is about as good: its multiples differ only by chance.
-    return int(np.argmax(np.array(errors) <= 1.02 * min(errors) + 1e-12)) + 1

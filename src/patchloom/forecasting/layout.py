@@ -1,59 +1,41 @@
 """The lengths and channels that a forecaster works with."""
 
-from typing import Self
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from patchloom.data.grid import Signal
+from patchloom.data.lengths import Length, duration_seconds, to_samples
+from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus, Windows
-from patchloom.errors import InputError, check_memory
-from patchloom.features.periods import dominant_periods, patch_for
-from patchloom.forecasting.covariates import ChannelRoles
+from patchloom.errors import InputError
+from patchloom.forecasting.covariates.roles import ChannelRoles
+from patchloom.forecasting.traits import Traits
 from patchloom.models.layout import Layout
-from patchloom.models.options import SensorOptions
 
-_TOKENS = 16  # in a context, about
 _MOST_WINDOWS = 2_000_000  # places to draw from; longer data is stepped through
 
 
 class ForecastLayout(Layout, frozen=True, kw_only=True):
-    context: int
+    context: int  # the samples that the members read
+    lags: int  # the newest of those, which are all that the transformer and the ridge read
     horizon: int
     roles: ChannelRoles
     series: str | None  # the id column of a table of many series
-
-    @classmethod
-    def choose(
-        cls,
-        options: SensorOptions,
-        schema: Schema,
-        roles: ChannelRoles,
-        corpus: Corpus,
-        cuts: np.ndarray,
-        horizon: int,
-        longest_context: int,
-    ) -> Self:
-        """`cuts` are the lengths of the signals' training parts."""
-        # A short series cannot spare a long context: most of it is kept for targets.
-        spare = (cuts.max() - horizon) * len(cuts) // (len(cuts) + 3)
-        context = options.samples("context", int(np.clip(spare // 16 * 16 or spare, 2, longest_context)), schema.rate)
-        patch = max(min(4, context), -(-context // _TOKENS))
-        longest = np.argsort(-cuts, kind="stable")[:64]
-        longest = longest[cuts[longest] >= cuts.max() // 2]
-        rows = [corpus.signals[index].values[roles.targets, : max(0, cuts[longest].min())] for index in longest]
-        if options.patch == "auto" and len(rows) and (periods := dominant_periods(np.concatenate(rows), 1)):
-            patch = min(patch_for(periods[0], patch), context)
-            tokens = min(round(context / patch), max(spare, context) // patch)
-            context = options.samples("context", tokens * patch, schema.rate)
-        check_room(corpus, cuts, context, horizon)
-        maps = 1 + len(roles.targets) * bool(roles.past)
-        check_memory("the forecaster", 40.0 * horizon * (4096 * maps + len(schema.channels)), "shorten the horizon")
-        sizes = options.architecture(("context", context), patch, "tiny", "linear", schema.rate)
-        return cls(schema=schema, architecture=sizes, context=context, horizon=horizon, roles=roles, series=None)
+    fingerprinted: int  # the first samples, by which a series is recognised
+    traits: Traits = Traits()
+    cycle: int = 0  # the season that smoothing takes out: 1 for none, and 0 if none was looked for
 
     @property
     def span(self) -> int:
         return self.context
+
+    @property
+    def tokens(self) -> int:
+        return self.architecture.tokens(self.lags)
 
     @property
     def targets(self) -> list[str]:
@@ -72,28 +54,55 @@ class ForecastLayout(Layout, frozen=True, kw_only=True):
         return f"{self.describe_lengths(horizon=self.horizon, context=self.context)}: {self.tokens} tokens"
 
     def check_scale(self, samples: np.ndarray) -> None:
-        if self.series is None:  # many series may well differ in size
-            super().check_scale(samples)
+        if not self.roles.many and not self.traits.by_context:  # many series may well differ in size
+            self.level_schema.check_scale(samples)
+
+    @property
+    def level_schema(self) -> Schema:
+        """For the values as they are read: the statistics of a running total are of its increments."""
+        if not self.traits.totals:
+            return self.schema
+        mean = [np.nan if place in self.traits.totals else each for place, each in enumerate(self.schema.mean)]
+        return replace(self.schema, mean=mean)
+
+    def fingerprint(self, signal: Signal) -> str:
+        return super().fingerprint(replace(signal, values=signal.values[:, : self.fingerprinted]))
+
+    def with_context(self, windows: Windows) -> Windows:
+        """From windows of the lags and a horizon to those of the whole context and a horizon."""
+        return windows.with_lead(self.context - self.lags)
 
     def check_self_contained(self, doing: str) -> None:
-        if self.roles.effects or (self.roles.stds and self.roles.past):
+        if self.roles.effects or (self.roles.many and self.roles.past):
             raise InputError(
                 f"a forecaster with covariates known ahead, a calendar, or covariates in many series cannot {doing}; "
                 "use predict"
             )
 
     def windows(self, corpus: Corpus, begin: np.ndarray, end: np.ndarray, most: int = _MOST_WINDOWS) -> Windows:
-        """Context and horizon together, for every horizon that lies between `begin` and `end` of its signal."""
+        """Lags and horizon together, for every horizon that lies between `begin` and `end` of its signal."""
         hop = 1 + int((end - begin).clip(min=0).sum()) // most
-        windows = corpus.forecasts(begin, end, self.context, self.horizon, hop)
+        windows = corpus.forecasts(begin, end, self.lags, self.horizon, hop)
         targets = windows.of_columns(self.roles.targets)
-        return windows[(targets.share_present(0, self.context) > 0) & (targets.share_present(self.context) > 0)]
+        return windows[(targets.share_present(0, self.lags) > 0) & (targets.share_present(self.lags) > 0)]
 
 
-def check_room(corpus: Corpus, cuts: np.ndarray, context: int, horizon: int) -> None:
-    if cuts.max() < context + horizon + 3:
-        lengths = np.diff(corpus.offsets)
-        raise InputError(
-            f"the data has {lengths.max():,} samples: too few for a context of {context:,}, a horizon of "
-            f"{horizon:,} and a validation part of {(lengths - cuts).max():,}; shorten them or give more data"
-        )
+def screened(corpus: Corpus, traits: Traits, known: Sequence[int]) -> Corpus:
+    """The series as the members read them: without glitches, and with increments for running totals."""
+    signals, lengths = list(corpus.signals), np.diff(corpus.offsets)
+    for length in np.unique(lengths):
+        places = np.flatnonzero(lengths == length)
+        before = np.ascontiguousarray([signals[place].values for place in places])
+        if (after := traits.screen(before, list(known))[1]) is not before:
+            for place, values in zip(places, after, strict=True):
+                signals[place] = replace(signals[place], values=values)
+    return corpus if all(map(operator.is_, signals, corpus.signals)) else Corpus(signals)
+
+
+def horizon_of(horizon: Length, recordings: Sequence[Recording], schema: Schema, rpm: float | None = None) -> int:
+    """In samples. A duration counts only the hours in which the series has rows."""
+    if horizon in ("auto", None):
+        return int(np.clip(max(map(len, recordings)) // 20, 1, 96))
+    samples = to_samples("horizon", horizon, schema.rate, rpm)
+    seconds = duration_seconds(horizon) if isinstance(horizon, str) else None
+    return samples if schema.opening is None or seconds is None else schema.opening.rows_in(seconds)

@@ -69,7 +69,7 @@ class Blend(nn.ModuleDict, Generic[AnyMember]):
         first, *others = (weight * output_of(member) for weight, member in weights if weight)
         return sum(others, first)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any) -> Tensor:
         return self.combine(lambda member: member(x))
 
     def require(self, ability: str) -> None:
@@ -105,7 +105,7 @@ def fit_blend(
         weights = weigh(loss, weights)
         if (team := current_team()) is not None:  # rounding must not make the workers keep different members
             weights = np.frombuffer(team.first_workers(weights.tobytes()))
-        rows = [_contribution(loss, weights, index) for index in range(len(members))]
+        rows = [contribution_of(loss, weights, index) for index in range(len(members))]
     pairs = zip(members, rows, strict=True)
     blend = Blend(members, {member.name: replace(row, needed=member.is_needed(task)) for member, row in pairs})
     return blend.eval(), np.einsum("m,m...->...", weights.astype(outputs.dtype), outputs)
@@ -152,7 +152,7 @@ def _without(weights: np.ndarray, index: int) -> np.ndarray | None:
     return rest / rest.sum() if rest.any() else None
 
 
-def _contribution(loss: Loss, weights: np.ndarray, index: int) -> Contribution:
+def contribution_of(loss: Loss, weights: np.ndarray, index: int) -> Contribution:
     rest = _without(weights, index)
     change = None if rest is None else loss.score(weights) - loss.score(rest)
     adds = change if loss.higher_is_better or not change else -change

@@ -6,6 +6,8 @@ import numpy as np
 
 from patchloom.training.calibration import Calibration, calibrate
 
+_MOST_ERRORS = 2**16
+
 
 class Loss(Protocol):
     metric: str  # the name of `score`
@@ -55,3 +57,20 @@ class SquaredError:
 
     def score(self, weights: np.ndarray) -> float:
         return float(np.sqrt(max(0, weights @ self.products @ weights)))
+
+
+class AbsoluteError:
+    """The same for errors with long tails, of which a few wild ones should not decide."""
+
+    metric, higher_is_better = "mae", False
+
+    def __init__(self, errors: np.ndarray, count: float) -> None:
+        step = errors.shape[1] // _MOST_ERRORS
+        chosen = np.random.default_rng(0).integers(errors.shape[1], size=_MOST_ERRORS) if step else slice(None)
+        self.errors, self.count = np.ascontiguousarray(errors[:, chosen], np.float32), count
+
+    def __call__(self, weights: np.ndarray) -> float:
+        return self.count * float(np.log(self.score(weights) + 1e-30))
+
+    def score(self, weights: np.ndarray) -> float:
+        return float(np.abs(np.einsum("m,mn->n", weights.astype(np.float32), self.errors)).mean())

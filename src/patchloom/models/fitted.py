@@ -3,7 +3,6 @@
 from typing import Any, ClassVar
 
 import numpy as np
-import pandas as pd
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
@@ -45,10 +44,3 @@ def classes_of(labels: Any) -> tuple[tuple[Any, ...], np.ndarray]:
     if names.dtype.kind == "f" and len(names) > 20 and (names % 1).any():
         raise InputError(f"the labels are {len(names):,} different measurements; use a Regressor (fit regress)")
     return tuple(names.tolist()), numbers
-
-
-def as_levels(quantiles: Any) -> np.ndarray:
-    levels = pd.to_numeric(pd.Series(np.ravel(quantiles)), errors="coerce").to_numpy(float)
-    if not len(levels) or not ((levels > 0) & (levels < 1)).all():
-        raise InputError(f"quantiles are {listed(np.ravel(quantiles))}; each must lie between 0 and 1, such as 0.9")
-    return levels

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from patchloom.scoring.evaluation import Evaluation
-    from patchloom.streaming.live import LiveStream
+    from patchloom.streaming.service import Stream
 
 
 class Model(Protocol):
@@ -112,7 +112,7 @@ class Job(Generic[JobModel]):
         """Draw the picture, and return the cells of `explanation_columns`."""
         raise NotImplementedError
 
-    def open_stream(self, hop: str | None, **options: Any) -> "LiveStream":
+    def open_stream(self, hop: str | None, **options: Any) -> "Stream":
         raise InputError(f"this is an {self.model.kind} model; only sensor models run on a stream")
 
     def export_plan(self) -> ExportPlan:

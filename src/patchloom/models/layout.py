@@ -3,12 +3,10 @@
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from msgspec import Struct
-from torch import Tensor
 
 from patchloom.data.grid import Signal
 from patchloom.data.lengths import describe_length
@@ -16,10 +14,12 @@ from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.watch import SensorWatch
 from patchloom.data.windows import Corpus, Windows
-from patchloom.devices import few_threads
 from patchloom.feedback import few_notes
 from patchloom.patches import patch_grid
 from patchloom.runtime.overlap import overlapped
+
+if TYPE_CHECKING:
+    import torch
 
 _BATCH_SAMPLES = 2**18  # a batch of this many stays in the processor's cache
 _BATCH_TOKENS = 2**15
@@ -107,17 +107,28 @@ class Layout(Struct, frozen=True, kw_only=True):
         return SensorWatch(self.schema.longest_missing, self.schema.longest_flat, least)
 
     def apply(
-        self, function: Callable[..., Tensor], windows: Windows, device: torch.device, *extras: np.ndarray
+        self,
+        function: Callable[..., "torch.Tensor"],
+        windows: Windows | np.ndarray,
+        device: "torch.device",
+        *extras: np.ndarray,
     ) -> np.ndarray:
         """`function` of every window, which it gets as float64 in the user's units, and of its row of each extra."""
+        import torch
+
+        from patchloom.devices import few_threads
+
         # Batches are sized by samples and tokens, so that a thousand channels take no more memory than one.
-        most = min(_BATCH_SAMPLES // windows.length, _BATCH_TOKENS // self.architecture.tokens(windows.length))
+        length, take = (
+            (windows.length, windows.take) if isinstance(windows, Windows) else (windows.shape[-1], windows.__getitem__)
+        )
+        most = min(_BATCH_SAMPLES // length, _BATCH_TOKENS // self.architecture.tokens(length))
         size = max(1, most // len(self.schema.channels))
         batches = [slice(first, first + size) for first in range(0, len(windows), size)]
 
         def answer(batch: slice) -> np.ndarray:
             with torch.inference_mode():
-                x = torch.from_numpy(np.ascontiguousarray(windows.take(batch), np.float64))
+                x = torch.from_numpy(np.require(take(batch), np.float64, "CW"))
                 return (
                     function(x.to(device), *(torch.from_numpy(extra[batch]).to(device) for extra in extras))
                     .cpu()

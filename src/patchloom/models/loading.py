@@ -4,10 +4,11 @@ import os
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from patchloom.errors import InputError, check_choice
+from patchloom.errors import InputError, check_choice, listed
 from patchloom.models.job import Job, Model
 from patchloom.store.checkpoints import KIND as IMAGE
 from patchloom.store.checkpoints import open_checkpoint
+from patchloom.store.chronos import is_chronos
 from patchloom.store.folder import is_model, open_model
 from patchloom.store.hub import locate
 
@@ -21,12 +22,14 @@ class Kind(NamedTuple):
     fitter: str
 
 
+_CHRONOS = "pretrained forecaster"
 # A saved folder chooses among these, and can never name anything else to import.
 KINDS = {
     "classifier": Kind("windows", "classifier:Classifier", "job:WindowJob", "job:WindowFitter"),
     "regressor": Kind("windows", "regressor:Regressor", "job:WindowJob", "job:WindowFitter"),
     "pretrained": Kind("windows", "pretrainer:Pretrainer", "job:PretrainedJob", "job:PretrainingFitter"),
-    "forecaster": Kind("forecasting", "forecaster:Forecaster", "job:ForecastJob", "job:ForecastFitter"),
+    "forecaster": Kind("forecasting", "forecaster:Forecaster", "job:ForecastJob", "fitter:ForecastFitter"),
+    _CHRONOS: Kind("forecasting", "pretrained:PretrainedForecaster", "job:PretrainedForecastJob", ""),
     "detector": Kind("detection", "detector:AnomalyDetector", "job:DetectionJob", "job:DetectionFitter"),
     IMAGE: Kind("vision", "model:ImageModel", "job:ImageJob", "holdout:ImageFitter"),
 }
@@ -37,18 +40,25 @@ def class_of(kind: str, role: str) -> Any:
     return resolve_name(f"patchloom.{KINDS[kind].package}.{getattr(KINDS[kind], role)}")
 
 
-def load(name: str | os.PathLike[str], *, precision: str = "auto", device: str = "auto") -> Any:
+def load(name: str | os.PathLike[str], *, precision: str = "auto", device: str = "auto", **options: Any) -> Any:
     """Open a saved model, a checkpoint folder, or a hub name such as "google/vit-base-patch16-224".
 
-    For image models `precision="float32"` matches the reference library, and "auto" uses 16-bit arithmetic where
-    the processor has it. Sensor models always run in float32.
+    A pretrained forecaster, such as "amazon/chronos-2", takes a `Forecaster`'s `options`: `horizon`, `targets`,
+    `known`, `calendar`, `series`, `context` and `rate`.
+
+    For pretrained networks `precision="float32"` matches the reference library, and "auto" uses 16-bit or 8-bit
+    arithmetic where the processor has it. What a sensor model has learned itself always runs in float32.
     """
     check_choice("precision", precision, ("auto", "float32"))
     folder = locate(name)
+    if not is_model(folder) and is_chronos(folder):
+        return class_of(_CHRONOS, "model").open(name, precision, device, **options)
+    if options:
+        raise InputError(f"{listed(options)} is for a pretrained forecaster, but {name} keeps the settings that it has")
     if is_model(folder) and (saved := open_model(folder)).kind != IMAGE:
-        if str(saved.kind) not in KINDS:
+        if str(saved.kind) not in KINDS or saved.kind == _CHRONOS:
             raise InputError(f"{name} holds a model of the unknown kind {saved.kind!r}; upgrade patchloom")
-        return class_of(saved.kind, "model").restore(saved, device)
+        return class_of(saved.kind, "model").restore(saved, device, precision)
     return class_of(IMAGE, "model")(open_checkpoint(name), precision, device)
 
 

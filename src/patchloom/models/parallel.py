@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from patchloom.models.fitted import Fitted
 from patchloom.reading.files import find_recordings
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.runtime.workers import anywhere, distribute, in_parts
 from patchloom.store.paths import are_paths, is_path
 
 
-def on_workers(model: Fitted, method: str, X: Any, executor: Executor, folders_are_recordings: bool = False) -> Any:
+def on_workers(model: Any, method: str, X: Any, executor: Executor, folders_are_recordings: bool = False) -> Any:
     """What `model.method(X)` gives. One table or recording stays on one worker."""
     model.check_fitted()
     if is_path(X) and folders_are_recordings:
@@ -31,5 +30,5 @@ def on_workers(model: Fitted, method: str, X: Any, executor: Executor, folders_a
     return np.concatenate([first, *others]) if others else first
 
 
-def _call(shared: tuple[Fitted, str], X: Any) -> Any:
+def _call(shared: tuple[Any, str], X: Any) -> Any:
     return getattr(*shared)(X)

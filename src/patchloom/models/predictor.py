@@ -79,6 +79,10 @@ class Predictor(Generic[State, Network]):
             raise ValueError("its statistics do not match its channels")
         return cls(state, build_with(lambda: cls.build(state), tensors, source), str(config["identity"]))
 
+    def contributions(self) -> dict[str, Contribution]:
+        """The rows of `members_`."""
+        return self.state.members
+
     def plain_state(self) -> Any:
         return msgspec.to_builtins(self.state, enc_hook=to_plain)
 
@@ -93,7 +97,7 @@ class Predictor(Generic[State, Network]):
 
     @property
     def device(self) -> torch.device:
-        return next(chain(self.network.parameters(), self.network.buffers())).device
+        return next(chain(self.network.parameters(), self.network.buffers()), torch.empty(0)).device
 
     def reading(self) -> dict[str, Any]:
         """The options for reading later files as the training files were read."""

@@ -77,7 +77,7 @@ class SensorModel(SensorOptions, Fitted, BaseEstimator, Generic[JobPredictor]):
     @property
     def members_(self) -> pd.DataFrame:
         """Each member's `score` alone on the validation data, what it `adds` to the blend's, and its `weight`."""
-        rows = {name: asdict(row) for name, row in self.predictor_.state.members.items()}
+        rows = {name: asdict(row) for name, row in self.predictor_.contributions().items()}
         table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("member")
         return table[["metric", "score", "adds", "weight"]].astype({"score": float, "adds": float})
 
@@ -121,11 +121,12 @@ class SensorModel(SensorOptions, Fitted, BaseEstimator, Generic[JobPredictor]):
         save_model(folder, self.kind, about | {"state": predictor.plain_state()}, predictor.arrays())
 
     @classmethod
-    def restore(cls, saved: SavedModel, device: str) -> Self:
+    def restore(cls, saved: SavedModel, device: str, precision: str = "auto") -> Self:
         saved.verify()
         with reading(saved.folder):
             config, arrays = upgraded_sensor_model(saved.config, read_arrays(saved.weights))
-            model: Any = cls(**config["params"] | {"device": device})
+            config["params"] |= {"device": device} | ({"precision": precision} if hasattr(cls, "precision") else {})
+            model: Any = cls(**config["params"])
             model.predictor_ = cls._predictor_type.restore(cls._state_type, config, arrays, saved.folder)
             model.stopped_ = config["stopped"]
         model.predictor_.network.to(resolve_device(device))
@@ -140,13 +141,13 @@ class SensorModel(SensorOptions, Fitted, BaseEstimator, Generic[JobPredictor]):
 
         With `count`, that many streams run in step as one batch, and a chunk is (streams, channels, time).
         """
-        return self._open_stream(self._fitted.scan_plan(), count, state, **options)
+        return self._open_stream(self._fitted.scan_plan(), self.schema_, count, state, **options)
 
     def _open_stream(
-        self, plan: ScanPlan, count: int | None, state: Any, from_text: bool = False, **options: Any
+        self, plan: ScanPlan, schema: Schema, count: int | None, state: Any, from_text: bool = False, **options: Any
     ) -> LiveStream:
         read_options = self.predictor_.read_options(**options)
-        live = open_stream(plan, self.schema_, self.identity(), read_options, count, from_text)
+        live = open_stream(plan, schema, self.identity(), read_options, count, from_text)
         if state is not None:
             live.restore(read_state(state), state)
         return live

@@ -5,17 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import joblib
 import numpy as np
 import pandas as pd
-from torch import Tensor, nn
 
 from patchloom.errors import InputError
 from patchloom.feedback import note
 from patchloom.models.job import ExportPlan, Job, Request
-from patchloom.models.sensor import SensorModel
 from patchloom.reading.files import find_recordings
 from patchloom.reading.formats.physionet import record_files
 from patchloom.reading.labelled.dataset import Dataset
@@ -25,11 +22,16 @@ from patchloom.runtime.workers import anywhere, as_given, distribute, part_size
 from patchloom.scoring.tables import check_output
 from patchloom.store.paths import is_path
 from patchloom.store.resume import ResumeStore, key_of, stamp
-from patchloom.streaming.live import LiveStream
 from patchloom.streaming.opening import joined_rows
 
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from patchloom.models.sensor import SensorModel
+    from patchloom.streaming.service import Stream
+
 _PART_BYTES, _PART_FILES = LARGE_BYTES // 4, 256
-Estimator = TypeVar("Estimator", bound=SensorModel[Any])
+Estimator = TypeVar("Estimator", bound="SensorModel[Any]")
 
 
 class SensorJob(Job[Estimator]):
@@ -61,6 +63,8 @@ class SensorJob(Job[Estimator]):
     ) -> Iterator[pd.DataFrame]:
         keys, done = [""] * len(parts), set[str]()
         if store is not None:
+            import joblib
+
             future = stamp(Path(request.future)) if is_path(request.future) else request.future
             job = self.model.identity(), joblib.hash(replace(request, future=future, out=None, progress=None))
             keys = [key_of(job, *map(_stamps, part)) for part in parts]
@@ -94,13 +98,13 @@ class SensorJob(Job[Estimator]):
         (why := self.model.explain(given, label)).save(picture)
         return why.answer, why.channels.index[0]
 
-    def open_stream(self, hop: str | None, **options: Any) -> LiveStream:
+    def open_stream(self, hop: str | None, **options: Any) -> "Stream":
         if hop is not None:
             raise InputError(f"--hop is for a forecaster; a {self.model.kind} keeps the one that it was fitted with")
         return self.model.stream(**options)
 
     def exported(
-        self, network: nn.Module, function: Callable[[Tensor], tuple[Tensor, ...]], outputs: list[str], **about: Any
+        self, network: "nn.Module", function: "Callable[[Tensor], tuple[Tensor, ...]]", outputs: list[str], **about: Any
     ) -> ExportPlan:
         """The plan for a `function` of (B, channels, span) float64 samples."""
         schema, length = self.model.schema_, self.model.predictor_.state.layout.span
@@ -113,7 +117,7 @@ class SensorJob(Job[Estimator]):
         examples[1, 0, length // 2 : length // 2 + length // 4] = np.nan
         about = {"channels": schema.channels, "rate": schema.rate, "classes": None} | about
 
-        def in_given_type(x: Tensor) -> tuple[Tensor, ...]:
+        def in_given_type(x: "Tensor") -> "tuple[Tensor, ...]":
             return tuple(output.to(x.dtype) for output in function(x.double()))
 
         return ExportPlan(network, in_given_type, "samples", outputs, examples, about)

@@ -83,10 +83,10 @@ class DynamicInt8Linear(nn.Module):
     scale: Tensor
 
     @torch.no_grad()
-    def __init__(self, weight: Tensor, weight_levels: int, signed: bool) -> None:
+    def __init__(self, weight: Tensor, signed: bool) -> None:
         super().__init__()
         self.signed = signed
-        self.register_buffer("scale", (weight.abs().amax(1, keepdim=True) / weight_levels).clamp(min=1e-30))
+        self.register_buffer("scale", (weight.abs().amax(1, keepdim=True) / 127).clamp(min=1e-30))
         self.register_buffer("weight", (weight / self.scale).round().to(torch.int8))
 
     def forward(self, x: Tensor) -> Tensor:

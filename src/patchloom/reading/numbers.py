@@ -29,9 +29,9 @@ class Numbers(NamedTuple):
     unread: np.ndarray | None = None  # True where a cell is neither a number nor blank; None if there is no such cell
     units: np.ndarray | None = None  # the unit of each cell; None if no cell has one
 
-    def at(self, rows: np.ndarray) -> "Numbers":
+    def at(self, rows: np.ndarray | slice) -> "Numbers":
         unread, units = (None if field is None else field[rows] for field in self[1:])
-        return Numbers(self.values[rows], unread, units)
+        return Numbers(self.values[rows], unread if unread is not None and unread.any() else None, units)
 
     def in_one_unit(self, wanted: str | None = None) -> tuple["Numbers", str | None]:
         """Convert to the `wanted` unit, or else the commonest. A cell that cannot be converted counts as unread."""

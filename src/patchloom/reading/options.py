@@ -21,6 +21,7 @@ class ReadOptions:
     variable: str | None = None  # of a long table: the column that names each reading
     value: str | None = None  # of a long table: the column that holds each reading
     series: str | None = None  # for a forecaster: the column that says which series a row is of
+    categories: Mapping[str, Sequence[str]] | None = None  # for a forecaster: columns of words, and any known words
     assumed_rate: float | None = None  # the model's rate, for data that gives no rate or no unit of time
     trained_roles: Mapping[str, str] | None = None  # the role that each column had when the model was trained
 
@@ -45,7 +46,7 @@ class ReadOptions:
         return [Fate(name, "ignored", "channels or exclude leave it out") for name in names]
 
     def excludes(self, name: str) -> bool:
-        return any(_matching(pattern, [name]) for pattern in as_list(self.exclude))
+        return any(matching(pattern, [name]) for pattern in as_list(self.exclude))
 
     def names_channel(self, name: str) -> bool:
         """Whether `channels` asks for this column by its name, and not just by a glob."""
@@ -62,20 +63,20 @@ class ReadOptions:
     ) -> dict[str, str]:
         """The channel name for each chosen column. `default` is chosen if `channels` is not given."""
         if not required and isinstance(self.channels, list | tuple):  # a variable need not occur in every file
-            chosen = {name: name for pattern in self.channels for name in _matching(pattern, names)}
+            chosen = {name: name for pattern in self.channels for name in matching(pattern, names)}
         elif self.channels is None:
             chosen = {name: name for name in default}
         elif isinstance(self.channels, Mapping):
             chosen = {}
             for new, pattern in self.channels.items():
-                found = _matching(pattern, names) or require_channels(new, names, source, pattern)
+                found = matching(pattern, names) or require_channels(new, names, source, pattern)
                 if len(found) > 1:
                     raise InputError(f"{pattern!r} is to name one channel of {source}, but matches {listed(found)}")
                 chosen[found[0]] = new
         else:
             patterns = as_list(self.channels)
             chosen = {name: name for pattern in patterns for name in require_channels(pattern, names, source)}
-        excluded = {name for pattern in as_list(self.exclude) for name in _matching(pattern, names)}
+        excluded = {name for pattern in as_list(self.exclude) for name in matching(pattern, names)}
         return {name: new for name, new in chosen.items() if name not in excluded}
 
 
@@ -98,7 +99,7 @@ def require_column(role: str, name: str, names: Sequence[str], source: str) -> s
     return found
 
 
-def _matching(pattern: str, names: Sequence[str]) -> list[str]:
+def matching(pattern: str, names: Sequence[str]) -> list[str]:
     if exact := find_column(pattern, names):
         return [exact]
     bare = [name for name in names if split_unit(name)[0].casefold() == str(pattern).casefold()]
@@ -106,7 +107,7 @@ def _matching(pattern: str, names: Sequence[str]) -> list[str]:
 
 
 def require_channels(pattern: str, names: Sequence[str], source: str, asked: str | None = None) -> list[str]:
-    found = _matching(pattern, names)
+    found = matching(pattern, names)
     if not found:
         raise InputError(f"{source} has no channel {asked or pattern!r}; it has {listed(names, 30)}")
     return found

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +12,15 @@ from patchloom.data.account import Account
 from patchloom.data.labels import one_spelling
 from patchloom.data.recording import Recording
 from patchloom.errors import InputError, listed
+from patchloom.reading.categories import with_categories
 from patchloom.reading.devices import codes_of, follow_each_other, rows_of_each
 from patchloom.reading.joining import side_by_side, with_chosen
 from patchloom.reading.long import long_recording
 from patchloom.reading.options import ReadOptions
-from patchloom.reading.roles import assign_roles
+from patchloom.reading.roles import Roles, assign_roles
 from patchloom.reading.table import Table
 from patchloom.reading.timing.dates import holds_dates
-from patchloom.reading.wide import wide_recording
+from patchloom.reading.wide import Rows, wide_recordings
 
 
 class Part(NamedTuple):
@@ -43,6 +45,7 @@ def table_parts(
         unfiltered = replace(options, channels=None, exclude=None)
         joined = side_by_side([one_recording(block, unfiltered) for block in blocks], [""] * len(blocks), table.source)
         return [Part(with_chosen(replace(joined, account=table.account + joined.account), options), None, None)]
+    table, options = with_categories(table, options)
     roles = assign_roles(table, options, label, group)
     table, devices = roles.table, roles.devices
     if not roles.variable and roles.tags:
@@ -53,16 +56,23 @@ def table_parts(
         devices = []
     account = table.account.with_fates(roles.fates[name] for name in table.names)
     account.announce(table.source)
-    build, parts = long_recording if roles.variable else wide_recording, []
-    for value, subtable, rows in _split(table, [*filter(None, [group]), *devices]):
-        instants = None if roles.instants is None else roles.instants[rows]
-        recording, kept = build(replace(roles, table=subtable, instants=instants), options)
-        recording.account.announce(subtable.source)
-        whole = replace(account, skipped=account.skipped + recording.account.skipped)
-        whole = whole.with_fates(recording.account.columns)
-        labels = subtable.cells[label].iloc[kept] if label else None
-        parts.append(Part(replace(recording, account=whole), value, labels))
+    values, places = zip(*_split(table, [*filter(None, [group]), *devices]), strict=True)
+    built = map(partial(_long, roles, options), places) if roles.variable else wide_recordings(roles, options, places)
+    parts, whole = [], account.with_fates(())
+    for value, (source, rows), (recording, kept) in zip(values, places, built, strict=True):
+        own, skipped = whole, recording.account.skipped
+        if skipped or recording.account.columns:
+            recording.account.announce(source)
+            own = replace(account, skipped=account.skipped + skipped).with_fates(recording.account.columns)
+        labels = table.cells[label].iloc[rows].iloc[kept] if label else None
+        parts.append(Part(replace(recording, account=own), value, labels))
     return parts
+
+
+def _long(roles: Roles, options: ReadOptions, place: tuple[str, Rows]) -> tuple[Recording, Rows]:
+    source, rows = place
+    table = replace(roles.table.rows(rows), source=source)
+    return long_recording(replace(roles, table=table, instants=roles.instants[rows]), options)
 
 
 def several_devices(table: Table, column: str) -> InputError:
@@ -74,10 +84,10 @@ def several_devices(table: Table, column: str) -> InputError:
     )
 
 
-def _split(table: Table, keys: list[str]) -> list[tuple[Any, Table, np.ndarray | slice]]:
-    """For each combination of the keys: the first key's value, a table of its rows, and their row numbers."""
+def _split(table: Table, keys: list[str]) -> list[tuple[Any, tuple[str, Rows]]]:
+    """For each combination of the keys: the first key's value, a name for its rows, and their numbers."""
     if not keys:
-        return [(None, table, slice(None))]
+        return [(None, (table.source, slice(None)))]
     cells = pd.DataFrame({name: one_spelling(table.cells[name]) for name in keys})
     used = np.arange(len(cells))
     if (blank := cells[keys[0]].isna().to_numpy()).any():
@@ -88,7 +98,7 @@ def _split(table: Table, keys: list[str]) -> list[tuple[Any, Table, np.ndarray |
     for rows, values in zip(groups, cells.iloc[[rows[0] for rows in groups]].itertuples(index=False), strict=True):
         place = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] == len(rows) - 1 else rows
         which = ", ".join(f"{name} {value}" for name, value in zip(keys, values, strict=True))
-        parts.append((values[0], replace(table.rows(place), source=f"{table.source} ({which})"), place))
+        parts.append((values[0], (f"{table.source} ({which})", place)))
     return parts
 
 

@@ -1,5 +1,8 @@
 """A recording from a table with a row for each instant and a column for each channel."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -11,24 +14,37 @@ from patchloom.reading.roles import Roles
 from patchloom.reading.table import Table
 from patchloom.reading.timing.clocks import counted, read_clock
 
+Rows = np.ndarray | slice
 
-def wide_recording(roles: Roles, options: ReadOptions) -> tuple[Recording, np.ndarray | slice]:
-    """The recording, and the rows of the table that it holds, in its order."""
-    table, source, units, columns = roles.table, roles.table.source, dict[str, str](), []
-    names = channel_names(table, roles, options)
+
+def wide_recordings(
+    roles: Roles, options: ReadOptions, parts: Iterable[tuple[str, Rows]]
+) -> Iterator[tuple[Recording, Rows]]:
+    """For each name and its rows of the table: the recording, and which of those rows it holds, in its order."""
+    names = channel_names(roles.table, roles, options)
+    # Each column is parsed once, since a table may hold many thousands of short series.
+    parsed = {name: readings_in(roles.table.cells, name, roles, options) for name in names}
+    return (_recording(roles, options, names, parsed, source, rows) for source, rows in parts)
+
+
+def _recording(
+    roles: Roles, options: ReadOptions, names: dict[str, str], parsed: dict[str, Numbers], source: str, rows: Rows
+) -> tuple[Recording, Rows]:
+    table, units, columns = replace(roles.table, source=source), dict[str, str](), []
     for name, new in names.items():
-        numbers, unit = readings_in(table.cells, name, roles, options).in_one_unit(table.unit(name))
+        numbers, unit = parsed[name].at(rows).in_one_unit(table.unit(name))
         if numbers.unread is not None:
-            raise not_a_number(table.cells[name], numbers.unread, source)
+            raise not_a_number(table.cells[name].iloc[rows], numbers.unread, source)
         columns.append(numbers.values)
         units |= {new: unit} if unit and (name in table.stated.units or not table.unit(name)) else {}
     values = _stacked(columns, table.from_file)
     mark_missing(values, list(names), options, source, table.from_file)
     values = as_samples(values, source)
     if roles.times is None:
-        clock, order, rate = counted(table, values, options)
+        clock, order, rate = counted(table.rows(rows), values, options)
     else:
-        clock, order, rate = read_clock(table, roles.times, roles.instants, values, options)
+        table = table.rows(rows) if roles.times.columns.finer else table  # no other cells are read
+        clock, order, rate = read_clock(table, roles.times, roles.instants[rows], values, options)
     track = Track(tuple(names.values()), order.values, rate, order.seconds)
     named = table.named or isinstance(options.channels, dict)
     return Recording((track,), clock, source, named, options.lasting(), units, account=order.account), order.rows

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-import torch
 from pandas.api.internals import create_dataframe_from_blocks
 
 from patchloom.data.clock import Clock
 from patchloom.data.grid import Signal, Timeline
 from patchloom.data.watch import SensorWatch
-from patchloom.nn.cache import Cache
 from patchloom.store.state import State, nested, part
+
+if TYPE_CHECKING:
+    import torch
+
+    from patchloom.nn.cache import Cache
 
 Columns = dict[str, Any]  # NumPy or pandas arrays of one length
 
@@ -23,8 +26,14 @@ class Memory:
     """What a causal model carries from step to step."""
 
     def __init__(self) -> None:
-        self.cache = Cache()
         self.arrays: State = {}
+
+    @cached_property
+    def cache(self) -> "Cache":
+        """Made on first use, since a compiled model runs without torch."""
+        from patchloom.nn.cache import Cache
+
+        return Cache()
 
     def with_past(self, name: str, new: np.ndarray, keep: int, axis: int = -1) -> np.ndarray:
         """`new` after the `keep` steps before it, which are zeros at the start."""
@@ -50,9 +59,10 @@ class ScanPlan:
     covers: int  # the samples from a row's start to its end
     longest_gap: int  # no step can see across this many missing samples
     batch: int  # steps of one stream to answer at once
-    device: torch.device
+    device: "torch.device | str"
     causal: bool = False
     ahead: int = 0  # the rows that a forecaster gives at each step
+    least: int | None = None  # the samples before the first step, if fewer than `span`: the rest are masked
     watch: SensorWatch | None = None  # for a model whose rows do not say when a sensor has stopped
     # The function that answers for a single window, and the samples that it needs. It gives a stream's last row.
     whole_window: tuple[Callable[[np.ndarray, int, Memory], Columns], int] | None = None
@@ -62,7 +72,7 @@ class Scanner:
     def __init__(self, plan: ScanPlan, streams: int | None = None) -> None:
         self.plan, self.streams = plan, streams
         self.memory = Memory()
-        self.seen, self.next_end = 0, plan.span  # in samples since the start
+        self.seen, self.next_end = 0, plan.least or plan.span  # in samples since the start
         self.answered = 0  # the sample that the last row ended on
         self.recent: np.ndarray | None = None  # the samples that coming steps need
         self.times: np.ndarray | None = None
@@ -86,9 +96,8 @@ class Scanner:
         if len(ends):
             size = max(1, plan.batch // len(values))
             pieces = [ends[index : index + size] for index in range(0, len(ends), size)]
-            answers = [
-                plan.answer(values[..., piece[0] - plan.span : piece[-1]], len(piece), self.memory) for piece in pieces
-            ]
+            spans = (_padded(values[..., : piece[-1]], piece[-1] - piece[0] + plan.span) for piece in pieces)
+            answers = [plan.answer(span, len(piece), self.memory) for span, piece in zip(spans, pieces, strict=True)]
             rows = self._table(answers, pieces, values, Timeline(clock, rate, times, first))
             self.answered = first + int(ends[-1])
         else:
@@ -109,10 +118,10 @@ class Scanner:
             return rows
         (answer, length), held = plan.whole_window or (plan.answer, plan.span), self.recent.shape[-1]
         self.answered = self.seen
-        padding = (0, 0), (0, 0), (max(0, length - held), 0)
-        padded = np.pad(self.recent[..., -length:], padding, constant_values=np.nan)
         timeline = Timeline(clock, rate, self.times, self.seen - held)
-        last = self._table([answer(padded, 1, Memory())], [np.array([held])], self.recent, timeline)
+        last = self._table(
+            [answer(_padded(self.recent, length), 1, Memory())], [np.array([held])], self.recent, timeline
+        )
         return pd.concat([rows, last], ignore_index=True) if len(rows) else last
 
     def _table(
@@ -143,10 +152,10 @@ class Scanner:
         return self._blank[key].copy(deep=False)
 
     def state(self) -> State:
-        cache = self.memory.cache
-        state = {"place": np.array([self.seen, self.next_end, cache.steps]), "recent": self.recent, "times": self.times}
+        steps, cached = (self.memory.cache.steps, self.memory.cache.remembered()) if self.plan.causal else (0, {})
+        state = {"place": np.array([self.seen, self.next_end, steps]), "recent": self.recent, "times": self.times}
         state["answered"] = np.array(self.answered)
-        tensors = {name: tensor.cpu().numpy().copy() for name, tensor in cache.remembered().items()}
+        tensors = {name: tensor.cpu().numpy().copy() for name, tensor in cached.items()}
         held = {name: array for name, array in state.items() if array is not None}
         return held | nested("cache", tensors) | nested("memory", self.memory.arrays)
 
@@ -154,8 +163,23 @@ class Scanner:
         self.seen, self.next_end, tokens = state["place"].tolist()
         self.answered = int(state["answered"])
         self.recent, self.times = state.get("recent"), state.get("times")
-        tensors = {name: torch.tensor(array, device=self.plan.device) for name, array in part("cache", state).items()}
-        self.memory.cache, self.memory.arrays = Cache(tokens, tensors), part("memory", state)
+        self.memory.arrays = part("memory", state)
+        if self.plan.causal:
+            import torch
+
+            from patchloom.nn.cache import Cache
+
+            cached = part("cache", state).items()
+            self.memory.cache = Cache(
+                tokens, {name: torch.tensor(each, device=self.plan.device) for name, each in cached}
+            )
+
+
+def _padded(values: np.ndarray, length: int) -> np.ndarray:
+    """The last `length` of (streams, channels, time) samples, with NaN before the first."""
+    if (lacking := length - values.shape[-1]) <= 0:
+        return values[..., -length:]
+    return np.pad(values, ((0, 0), (0, 0), (lacking, 0)), constant_values=np.nan)
 
 
 def _frame(columns: list[tuple[str, Any]]) -> pd.DataFrame:

@@ -84,7 +84,7 @@ class Fitter(Generic[JobEstimator, Data]):
         """Fit, score, and refit if the holdout says so."""
         raise NotImplementedError
 
-    def fit(self, data: Any, fits_left: int, **settings: Any) -> JobEstimator:
+    def fit(self, data: Any, fits_left: float, **settings: Any) -> JobEstimator:
         """The time that is left is shared evenly among this fit and the others to come."""
         limit, now = self.template.time_limit, time.monotonic()
         if limit is not None:

@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from patchloom.errors import InputError
 from patchloom.store.configs import EncoderConfig
+from patchloom.store.tensors import read_json
+
+
+def is_chronos(folder: Path) -> bool:
+    """Whether it holds a checkpoint of any model of the chronos-forecasting package."""
+    return (folder / "config.json").is_file() and "chronos_config" in read_json(folder / "config.json")
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,9 @@ class Chronos2Config:
         before, after = -past.shape[-1] % self.patch, -future.shape[-1] % self.patch
         samples = np.full((*past.shape[:-1], before + past.shape[-1] + future.shape[-1] + after), np.nan, np.float32)
         origin = before + past.shape[-1]
-        samples[..., before : samples.shape[-1] - after] = (np.concatenate([past, future], -1) - mean) / (std + ~(std > 0))
+        samples[..., before : samples.shape[-1] - after] = (np.concatenate([past, future], -1) - mean) / (
+            std + ~(std > 0)
+        )
         present = ~np.isnan(samples)
         places = np.broadcast_to((np.arange(samples.shape[-1]) - origin) / self.time_scale, samples.shape)
         parts = places, np.arcsinh(np.where(present, samples, 0)), present

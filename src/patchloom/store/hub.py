@@ -42,8 +42,9 @@ def _cached(name: str) -> Path | None:
     snapshot = _snapshot(name)
     if not (snapshot / "config.json").is_file() or not find_weights(snapshot) or _is_damaged(snapshot):
         return None
-    is_timm = b'"pretrained_cfg"' in (snapshot / "config.json").read_bytes()
-    return snapshot if is_timm or (snapshot / "preprocessor_config.json").is_file() else None
+    # timm's and Chronos's checkpoints have all their settings in one file.
+    is_whole = re.search(rb'"(pretrained_cfg|chronos_config)"', (snapshot / "config.json").read_bytes())
+    return snapshot if is_whole or (snapshot / "preprocessor_config.json").is_file() else None
 
 
 def _is_damaged(snapshot: Path) -> bool:

@@ -15,7 +15,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def upgraded(config: dict[str, Any]) -> dict[str, Any]:
-    """Any model's settings, up to format 3. Format 4 changed only sensor models."""
+    """Any model's settings, up to format 3. Later formats changed only sensor models."""
     if config["format"] < 2 and config["kind"] == "forecaster":
         # Every channel was a target, and intervals followed the root of the context's standard deviation.
         state, everything = config["state"], list(range(len(config["schema"]["channels"])))
@@ -35,9 +35,18 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_sensor_model(config: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
+    if config["format"] < 4:
+        config, arrays = _with_layout(config, arrays)
+    if config["format"] < 5 and config["kind"] == "forecaster":
+        # Every member read the whole context, and only series with ids were scaled.
+        layout = config["state"]["layout"]
+        layout |= {"lags": layout["context"], "fingerprinted": layout["context"]}
+        layout["roles"]["many"] = bool(layout["roles"].get("stds"))
+    return config, arrays
+
+
+def _with_layout(config: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
     """From format 3 to format 4, which has a layout, members, and its identity written down."""
-    if config["format"] >= 4:
-        return config, arrays
     settings = {
         part: {name: value for name, value in config[part].items() if name not in _ADDED_IN_FORMAT_3}
         for part in ("schema", "state")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from patchloom.data.clock import Clock
-from patchloom.data.grid import Gridder, same_rate
+from patchloom.data.grid import Gridder, first_tick, same_rate
 from patchloom.data.holding import Holder
 from patchloom.data.lengths import describe_rate
 from patchloom.data.recording import Recording, real_array
@@ -24,7 +24,7 @@ from patchloom.store.state import State, as_array, nested, part
 from patchloom.streaming.parsing import SOURCE, ChunkParser
 from patchloom.streaming.reorder import Reorderer
 
-_TROUBLES = {
+TROUBLES = {
     "malformed": "rows or lines could not be read, and were skipped",
     "late": "rows came too late or were repeated, and were dropped",
     "wild": "rows had a timestamp far ahead of those around them, and were dropped",
@@ -54,7 +54,7 @@ class Feed:
     ) -> None:
         self.schema, self.options, self.longest_gap, self.count = schema, options, longest_gap, count
         self.text, self.first_rows = text, first_rows
-        self.tally = Tally(_TROUBLES)
+        self.tally = Tally(TROUBLES)
         self._clock = Clock()
         self._first: Table | None = None  # the rows that the parser is learned from
         self._parser: ChunkParser | None = None
@@ -174,8 +174,11 @@ class Feed:
 
     def _set_rate(self, source_rate: float | None, irregular: bool = False) -> None:
         rate = self.rate = self.schema.rate or source_rate
-        self._grid = Gridder(source_rate or rate or 1, rate or 1, self.longest_gap, self.schema.method, irregular)
-        if source_rate and rate and not same_rate(source_rate, rate) and not irregular:
+        origin = first_tick(self._clock, rate) if self.schema.on_change and rate else None
+        self._grid = Gridder(
+            source_rate or rate or 1, rate or 1, self.longest_gap, self.schema.method, irregular, origin
+        )
+        if source_rate and rate and not same_rate(source_rate, rate) and not irregular and origin is None:
             note(f"{SOURCE}: resampled from {describe_rate(source_rate)} to {describe_rate(rate)}")
 
     def _adopt(self, parser: ChunkParser) -> None:
@@ -223,39 +226,39 @@ class Feed:
     def state(self) -> State:
         state = self._grid.state() | {
             "made": np.array(self._made),
-            "tally": np.array([self.tally[kind] for kind in _TROUBLES]),
+            "tally": np.array([self.tally[kind] for kind in TROUBLES]),
             "lead": np.array(0.0 if self._parser is None else self._parser.lead),
         }
         if self._first is not None:  # the parser is not stored, but learned again from these rows
-            state |= {"first": _packed(self._first), "settled": np.array(self._parser is not None)}
+            state |= {"first": packed(self._first), "settled": np.array(self._parser is not None)}
         for name, stage in ("order", self._order), ("holder", self._holder):
             state |= {} if stage is None else nested(name, stage.state())
         return state
 
     def restore(self, state: State) -> None:
         if "first" in state:
-            self._first = _unpacked(state["first"])
+            self._first = unpacked(state["first"])
             parser = self._learn(self._first, last=bool(state["settled"]))[0]
             self._clock, self.rate, parser.lead = parser.clock, self.schema.rate or parser.rate, float(state["lead"])
             if state["settled"]:
                 parser.times = parser.times if part("order", state) else None  # a stream that began untimed stays so
                 self._adopt(parser)
         self._made = int(state["made"])
-        self.tally.update(dict(zip(_TROUBLES, state["tally"].tolist(), strict=False)))
+        self.tally.update(dict(zip(TROUBLES, state["tally"].tolist(), strict=False)))
         self._grid.restore(state)
         for name, stage in ("order", self._order), ("holder", self._holder):
             if stage is not None:
                 stage.restore(part(name, state))
 
 
-def _packed(table: Table) -> np.ndarray:
+def packed(table: Table) -> np.ndarray:
     cells = table.cells.astype({name: "str" for name, kind in table.cells.dtypes.items() if kind.kind == "O"})
     stated = table.stated
     cells.attrs = {"named": table.named, "text": stated.text, "units": dict(stated.units), "rate": stated.rate}
     return as_array(cells.to_parquet())
 
 
-def _unpacked(content: np.ndarray) -> Table:
+def unpacked(content: np.ndarray) -> Table:
     cells = pd.read_parquet(io.BytesIO(content.tobytes()))
     about, cells.attrs = cells.attrs, {}
     stated = Stated(about.get("units", {}), about.get("rate"), text=about.get("text", False))

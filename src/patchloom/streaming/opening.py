@@ -28,7 +28,7 @@ def open_stream(
     if count is not None:
         check_count("count", count)
     # A saved state is matched by this digest, so its ingredients must stay the same in every version.
-    chosen = {name: value for name, value in asdict(options).items() if name != "trained_roles"}
+    chosen = {name: value for name, value in asdict(options).items() if name not in ("trained_roles", "categories")}
     settings = json.dumps([model_identity, chosen, count, plan.hop], default=to_plain)
     feed = Feed(schema, options, plan.longest_gap, count, from_text)
     return LiveStream(feed, Scanner(plan, count), digest({"settings": as_array(settings.encode())}), plan.watch)

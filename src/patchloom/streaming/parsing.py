@@ -142,6 +142,9 @@ class ChunkParser:
             jitter = np.abs(intervals * rate - np.round(intervals * rate))
             rate = expected if same_rate(rate, expected, 4 * np.median(jitter) / len(intervals) ** 0.5) else rate
         self.clock, self.rate, self.tick = replace(clock, setbacks=()), rate, order.tick
+        opening = self.schema.opening
+        if opening and clock.origin is not None and same_rate(rate or 0, 1 / opening.step):
+            self.clock = Clock(clock.name, clock.origin, calendar=opening, calendar_step=opening.step)
 
     def _columns_of(self, table: Table) -> _Columns:
         """Find the model's channels by name, so that a new header may reorder them."""

@@ -14,10 +14,12 @@ from patchloom.errors import InputError
 from patchloom.feedback import Tally, note
 from patchloom.store.state import as_array, nested, part, read_state, write_state
 from patchloom.store.tensors import reading
+from patchloom.streaming.deferred import DeferredStream
 from patchloom.streaming.lines import LineReader
 from patchloom.streaming.live import LiveStream
 
 MAX_TOPICS = 1024
+Stream = LiveStream | DeferredStream
 Write = Callable[[pd.DataFrame], None]
 
 
@@ -42,7 +44,7 @@ class Source(Protocol):
 
 
 class _Topic:
-    def __init__(self, live: LiveStream) -> None:
+    def __init__(self, live: Stream) -> None:
         self.live = live
         self.reader = LineReader(lambda count: live.counts.add("malformed", count), live.channels)
         self.heard = self.reported = time.monotonic()
@@ -50,7 +52,7 @@ class _Topic:
 
 
 class Service:
-    def __init__(self, open_stream: Callable[[], LiveStream], state: Path | None, silence: float) -> None:
+    def __init__(self, open_stream: Callable[[], Stream], state: Path | None, silence: float) -> None:
         self._open, self._state, self._silence = open_stream, state, silence
         self._topics: dict[str, _Topic] = {}
         self._nobody = _Topic(open_stream())  # reports silence until the first topic arrives

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchloom.data.images import open_image, pixels_or_error
 from patchloom.errors import MAX_TOKENS, InputError, check_limit
 from patchloom.feedback import few_notes, note, tracked
+from patchloom.reading.formats.images import open_image, pixels_or_error
 from patchloom.reading.labelled.photos import Photos
 from patchloom.runtime.overlap import overlapped
 from patchloom.store.checkpoints import Checkpoint, open_checkpoint

@@ -11,10 +11,10 @@ from PIL import Image, ImageOps
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
-from patchloom.data.images import preprocess, seen_box
 from patchloom.devices import few_threads
 from patchloom.errors import InputError
 from patchloom.nn.networks.vit import PhotoModel, ViT
+from patchloom.reading.formats.images import preprocess, seen_box
 from patchloom.store.atomic import publishing
 from patchloom.store.checkpoints import Checkpoint
 

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from patchloom.feedback import tracked
 from patchloom.nn.encoder import Encoder
-from patchloom.nn.tokens import Tokens
 from patchloom.nn.networks.vit import PhotoModel, ViT
+from patchloom.nn.tokens import Tokens
 from patchloom.training.calibration import calibrate
 from patchloom.training.loop import Plan, Run, train
 from patchloom.training.team import own_share

@@ -6,16 +6,15 @@ from concurrent.futures import Executor
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from importlib.metadata import version
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from patchloom.data.images import as_images, open_image, pixels_or_error
 from patchloom.errors import InputError, check_count, listed
 from patchloom.feedback import tracked
+from patchloom.reading.formats.images import as_images, open_image, pixels_or_error
+from patchloom.runtime.placement import quick_device
 from patchloom.runtime.workers import anywhere, as_given, distribute, in_parts
 from patchloom.scoring.tables import Rows, as_frame
 from patchloom.store.checkpoints import KIND, Checkpoint
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
     from patchloom.nn.networks.vit import PhotoModel
     from patchloom.vision.explanations import Explanation
 
-_GPU_DRIVERS = "/proc/driver/nvidia/version", "/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "C:/Windows/System32/nvcuda.dll"
-
 
 class ImageModel:
     """What `patchloom.load` returns for an image checkpoint.
@@ -44,7 +41,7 @@ class ImageModel:
     def __init__(self, checkpoint: Checkpoint, precision: str = "auto", device: str = "auto") -> None:
         self.checkpoint, self.precision = checkpoint, precision
         self.progress: bool | None = None
-        self.device = _resolved(device)
+        self.device = quick_device(device)
 
     def __repr__(self) -> str:
         return f"ImageModel({self.checkpoint.name!r}, precision={self.precision!r}, device={self.device!r})"
@@ -196,7 +193,7 @@ class ImageModel:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The machine that unpickles it may have no GPU.
-        vars(self).update(state, device=_resolved("cpu" if state["device"] == "cpu" else "auto"))
+        vars(self).update(state, device=quick_device("cpu" if state["device"] == "cpu" else "auto"))
 
     @cached_property
     def _runner(self) -> PhotoRunner:
@@ -234,16 +231,3 @@ class ImageModel:
 
 def _outcomes(model: ImageModel, items: list[Any]) -> list[Outcome]:
     return list(model.outcomes(items, progress=False))
-
-
-def _resolved(device: str) -> str:
-    if device == "cpu" or (device == "auto" and not _may_have_gpu()):
-        return "cpu"
-    from patchloom.devices import resolve_device
-
-    return str(resolve_device(device))
-
-
-def _may_have_gpu() -> bool:
-    """Without importing torch, which takes longer than labelling a photo."""
-    return any(Path(driver).exists() for driver in _GPU_DRIVERS) and not version("torch").endswith("+cpu")

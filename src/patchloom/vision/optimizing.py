@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from scipy import stats
 
-from patchloom.data.images import as_images, pixels_or_error
 from patchloom.devices import few_threads
 from patchloom.errors import InputError, check_positive
 from patchloom.feedback import progress_bar
 from patchloom.models.job import Model
 from patchloom.models.loading import as_model
 from patchloom.nn.int8 import measure_ranges
+from patchloom.reading.formats.images import as_images, pixels_or_error
 from patchloom.runtime import graphs
 from patchloom.runtime.overlap import overlapped
 from patchloom.store.checkpoints import Checkpoint

@@ -59,7 +59,7 @@ class PhotoRunner:
             return PhotoModel.of(checkpoint)
 
         if self._compiles:
-            return graphs.Graph(checkpoint.identity() if self.cached else None, module, shape, self.exact, batch)
+            return graphs.PhotoGraph(checkpoint.identity() if self.cached else None, module, shape, self.exact, batch)
         from patchloom.runtime.eager import OnGPU, OnProcessor
 
         # Rounding differs with the batch's size, which would change the tokens that are merged.
@@ -86,7 +86,7 @@ class PhotoRunner:
             outputs = iter(first(np.stack(good)) if good else ())
             return [each if isinstance(each, InputError) else finished(each, next(outputs)) for each in batch]
 
-        if isinstance(first, graphs.Graph):  # the graph uses every core, so its threads also decode the photos
+        if isinstance(first, graphs.PhotoGraph):  # the graph uses every core, so its threads also decode the photos
             parts = _batched(items, first.batch)
             batches = overlapped(lambda part: answered(list(map(decode, part))), parts, first.threads)
         else:

@@ -22,7 +22,6 @@ from patchloom.data.windows import Windows
 from patchloom.errors import InputError, listed
 from patchloom.feedback import logger
 from patchloom.members.member import TRANSFORMER
-from patchloom.models.fitted import as_levels
 from patchloom.models.job import ExportPlan, Request
 from patchloom.models.sensor_job import SensorJob, with_path
 from patchloom.reading.labelled.dataset import Dataset
@@ -30,6 +29,7 @@ from patchloom.reading.labelled.datasets import as_dataset, read_dataset, read_f
 from patchloom.reading.pieces import is_large
 from patchloom.scoring.evaluation import Evaluation, trained_on_note
 from patchloom.scoring.holdout import GIVEN, TEST_PARTS, Fitter, Holdout, announce_channels, check_channels
+from patchloom.scoring.levels import as_levels
 from patchloom.scoring.metrics import worst_first
 from patchloom.scoring.splits import Split, folds, hold_out, hold_out_groups
 from patchloom.store.paths import are_paths

@@ -10,10 +10,10 @@ from patchloom.devices import resolve_device
 from patchloom.errors import InputError
 from patchloom.members.blend import Blend, Contribution
 from patchloom.models.predictor import remember
+from patchloom.nn.networks.window_model import WindowTransformer
 from patchloom.nn.norms import LIMIT, RevIN
 from patchloom.nn.tokenizers.features import describe_patches, patch_features
 from patchloom.nn.tokenizers.signal import cut
-from patchloom.nn.networks.window_model import WindowTransformer
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.labelled.datasets import as_dataset
 from patchloom.scoring.evaluation import Evaluation, trained_on_note

@@ -17,10 +17,10 @@ from torch.nn import functional
 from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError, check_choice
 from patchloom.members.losses import SquaredError
-from patchloom.models.fitted import as_levels
 from patchloom.models.parallel import on_workers
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.scoring.evaluation import Evaluation
+from patchloom.scoring.levels import as_levels
 from patchloom.scoring.metrics import score_values
 from patchloom.scoring.occlusion import refuse_label
 from patchloom.training.augment import Augmentation

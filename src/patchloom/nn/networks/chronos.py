@@ -12,6 +12,7 @@ from torch.nn import functional
 from patchloom.errors import InputError
 from patchloom.nn.attention import Attention, View
 from patchloom.nn.encoder import Block
+from patchloom.nn.int8 import DynamicInt8Linear
 from patchloom.nn.positions import rotary_turns, small_random
 from patchloom.nn.weights import build_with
 from patchloom.store.chronos import Chronos2Config
@@ -98,7 +99,9 @@ class Chronos2(nn.Module):
         for name in [name for name in tensors if ".q." in name]:
             query, key, value = (tensors.pop(name.replace(".q.", part)) for part in (".q.", ".k.", ".v."))
             # It was trained with no division by the root of a head's width.
-            tensors[name.replace(".q.", ".qkv.")] = torch.cat([query * (config.width / config.heads) ** 0.5, key, value])
+            tensors[name.replace(".q.", ".qkv.")] = torch.cat(
+                [query * (config.width / config.heads) ** 0.5, key, value]
+            )
         return build_with(lambda: cls(config), tensors, source)
 
     def forward(self, context: Tensor, horizon: int, future: Tensor | None = None) -> Tensor:
@@ -130,12 +133,24 @@ class Chronos2(nn.Module):
         quantiles = self.head(self.norm(x)).reshape(batch, group, ahead, -1, self.config.patch)
         return quantiles.transpose(3, 4).flatten(2, 3)
 
+
+class PatchForecaster(nn.Module):
+    """`Chronos2.forecast_patches`, made fast for answering. It takes over the `network` and changes it.
+
+    With `lone` it takes only groups of one, in which attention across the group is a single linear map.
+    """
+
     @torch.no_grad()
-    def for_lone_series(self) -> Self:
-        """Change it to take only groups of one, in which attention across the group is a single linear map."""
-        for block in self.blocks:
-            assert isinstance(block, _GroupBlock) and isinstance(attention := block.group_attention, Attention)
-            block.group_attention, attention.out.weight = attention.out, nn.Parameter(
-                attention.out.weight @ attention.qkv.weight[-self.config.width :]
-            )
-        return self
+    def __init__(self, network: Chronos2, lone: bool, int8: bool) -> None:
+        super().__init__()
+        self.network = network.requires_grad_(False)
+        for block in network.blocks if lone else ():
+            assert isinstance(attention := block.group_attention, Attention)
+            folded = attention.out.weight @ attention.qkv.weight[-network.config.width :]
+            block.group_attention, attention.out.weight = attention.out, nn.Parameter(folded, requires_grad=False)
+        for name, linear in list(network.blocks.named_modules()) if int8 else ():
+            if isinstance(linear, nn.Linear):  # the MLP's second layer reads a ReLU, which is never negative
+                network.blocks.set_submodule(name, DynamicInt8Linear(linear.weight, not name.endswith("contract")))
+
+    def forward(self, past: Tensor, coming: Tensor) -> Tensor:
+        return self.network.forecast_patches(past, coming)

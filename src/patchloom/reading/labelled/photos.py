@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from patchloom.data.images import as_images, open_image
 from patchloom.data.labels import one_per_case, one_spelling, typed
 from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 from patchloom.reading.files import read_table
+from patchloom.reading.formats.images import as_images, open_image
 from patchloom.reading.options import find_column, require_column
 from patchloom.store.paths import (
     IMAGE_SUFFIXES,

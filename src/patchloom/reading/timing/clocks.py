@@ -148,7 +148,9 @@ def read_clock(table: Table, times: Times, instants: Instants, values: np.ndarra
         seconds = seconds - lead
     order = put_in_order(seconds, values, Ticking(clock, times.daily, rate), table.source)
     if clock.origin is not None and not order.retimed and finer is None:
-        clock, seconds = from_timestamps(instants[order.rows], times.name)
+        clock, seconds = from_timestamps(
+            instants if isinstance(order.rows, slice) else instants[order.rows], times.name
+        )
         order = order._replace(seconds=seconds)
     elif order.setbacks:
         clock = replace(clock, setbacks=order.setbacks)

@@ -13,18 +13,12 @@ import pandas as pd
 import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
+from patchloom.data.clock import SUMMER_ZONES
 from patchloom.errors import InputError
 
 EPOCH_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 
-# One zone for each rule of summer time, with the offsets that follow it.
-_SUMMER_ZONES = (
-    *(f"Europe/{city}" for city in ("Berlin", "London", "Helsinki", "Moscow")),
-    *(f"America/{city}" for city in ("New_York", "Chicago", "Denver", "Los_Angeles", "Anchorage", "Halifax")),
-    *(f"America/{city}" for city in ("St_Johns", "Mexico_City", "Santiago", "Sao_Paulo")),
-    *("Australia/Sydney", "Australia/Adelaide", "Pacific/Auckland", "Asia/Jerusalem", "Africa/Cairo"),
-)
 # IST and CST each name several zones, so their dates go by the wall clock.
 _OFFSETS = {"UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "MEZ": 1, "MESZ": 2, "EET": 2}
 _OFFSETS |= {"EEST": 3, "MSK": 3, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13, "EST": -5}
@@ -176,7 +170,7 @@ def _zone_of(column: pd.Series, dates: DateFormat) -> tzinfo:
     minutes = np.array([int(f"{end[2] or '+'}1") * (60 * int(end[3] or 0) + int(end[4] or 0)) for end in ends if end])
     if np.ptp(minutes):
         stamps = parse_dates(sample[list(map(bool, ends))], dates)
-        for name in _SUMMER_ZONES:
+        for name in SUMMER_ZONES:
             offsets = (stamps.tz_convert(name).tz_localize(None) - stamps.tz_localize(None)) / pd.Timedelta(minutes=1)
             if (offsets == minutes).all():
                 return ZoneInfo(name)
@@ -257,5 +251,5 @@ def ends_summer_time(stamp: pd.Timestamp) -> bool:
     """Whether some zone's wall clock shows this time twice."""
     moment = stamp.floor("s").to_pydatetime()
     first, second = moment.replace(fold=0), moment.replace(fold=1)
-    zones = map(ZoneInfo, _SUMMER_ZONES)
+    zones = map(ZoneInfo, SUMMER_ZONES)
     return any((zone.utcoffset(first) or timedelta()) > (zone.utcoffset(second) or timedelta()) for zone in zones)

@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from scipy.special import ndtr, ndtri
 
+from patchloom.data.windows import Windows
+from patchloom.forecasting.members.base import ForecastTask
+from patchloom.forecasting.members.network import ForecastNetwork
 from patchloom.nn.norms import RevIN
 
 _SCORES = np.linspace(-2.4, 2.4, 25)  # the normal scores of the levels that are kept
@@ -66,6 +69,24 @@ class Intervals:
         shape *= np.divide(scores, inside, out=np.ones_like(scores), where=inside != scores)  # past the last level kept
         size = np.array([np.interp(np.arange(horizon), self.knots, row) for row in self.size])
         return volatility[..., None] * size[..., None] * shape[:, None]
+
+
+def measure_intervals(network: ForecastNetwork, task: ForecastTask, season: int) -> Intervals:
+    layout, scale = task.layout, task.layout.target_scale
+    intervals = Intervals.unmeasured(layout.lags, layout.horizon, season)
+    totals = np.isin(layout.roles.targets, layout.traits.totals)
+
+    def errors(windows: Windows) -> np.ndarray:
+        windows = layout.with_context(windows)
+        windows = windows.evenly(max(8, np.clip(2**21 // windows.length, 2048, 8192) // windows.samples.shape[1]))
+        contexts, truth = np.split(windows.take(), [layout.context], axis=-1)
+        residuals = truth[:, : len(scale)] - layout.apply(network, contexts, task.device)
+        residuals[:, totals] = np.nancumsum(residuals[:, totals], -1)
+        volatility = intervals.volatility(contexts[:, : len(scale), -layout.lags :], scale)
+        return residuals / (scale[:, None] * np.where(volatility > 0, volatility, np.nan))
+
+    horizons = (len(task.training) + len(task.validation)) / layout.horizon
+    return intervals.measured(errors(task.training), errors(task.validation), task.trust, horizons)
 
 
 def _size_and_shape(errors: np.ndarray, edges: np.ndarray, knots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from patchloom.data.windows import Windows
 from patchloom.forecasting.layout import ForecastLayout
-from patchloom.forecasting.member import Batch, ForecastMember, ForecastTask
+from patchloom.forecasting.members.base import Batch, Contexts, ForecastMember, ForecastTask
 from patchloom.nn.norms import hold_last, present
 from patchloom.training.ridge import PENALTIES, Ridge
 
@@ -23,19 +23,22 @@ class LagRidge(ForecastMember):
 
     def __init__(self, layout: ForecastLayout) -> None:
         super().__init__(layout)
-        self.register_buffer("weight", torch.zeros(min(layout.context, MOST_INPUTS), layout.horizon))
+        self.register_buffer("weight", torch.zeros(min(layout.lags, MOST_INPUTS), layout.horizon))
         self._penalties: list[float] = []  # the one chosen; none if inherited weights did best
 
     def _lags(self, standard: Tensor) -> Tensor:
         return hold_last(standard, present(standard))[..., -len(self.weight) :].to(self.weight.dtype)
 
-    def forward(self, standard: Tensor) -> Tensor:
-        return self._lags(standard) @ self.weight
+    def forward(self, contexts: Contexts) -> Tensor:
+        return self._lags(contexts.standard) @ self.weight
 
     def _inputs(self, batch: Batch) -> Tensor:
-        return (self._lags(batch.standard) * batch.std).flatten(0, 1)
+        return (self._lags(batch.contexts.standard) * batch.std).flatten(0, 1)
 
     def fit(self, task: ForecastTask) -> np.ndarray:
+        if task.trained and isinstance(scored := task.earlier.get(self.name), LagRidge) and self.inherit(task):
+            self._penalties = scored._penalties
+            return super().fit(task)
         inherited = [self.weight.clone()] if self.inherit(task) else []
         inputs = torch.cat([self._inputs(batch) for batch in task.held_out])
         solutions = [*self._solutions(task, task.training, PENALTIES), *inherited]
@@ -52,7 +55,8 @@ class LagRidge(ForecastMember):
 
     def _solutions(self, task: ForecastTask, windows: Windows, penalties: list[float]) -> Iterator[Tensor]:
         """A penalty pulls the weights towards the inherited ones, or towards zero."""
-        start = task.earlier[self.name].get_buffer("weight").to(task.device) if self.name in task.earlier else None
+        inherits = self.name in task.earlier and not task.trained
+        start = task.earlier[self.name].get_buffer("weight").to(task.device) if inherits else None
         ridge = Ridge(len(self.weight), task.layout.horizon, task.device)
         for batch in task.sample(windows, FITTED_SAMPLES):
             inputs, target = self._inputs(batch), batch.target.flatten(0, 1)

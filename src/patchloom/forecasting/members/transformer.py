@@ -10,7 +10,7 @@ from torch import Tensor
 
 from patchloom.data.windows import Windows
 from patchloom.forecasting.layout import ForecastLayout
-from patchloom.forecasting.member import Batch, ForecastMember, ForecastTask
+from patchloom.forecasting.members.base import Batch, Contexts, ForecastMember, ForecastTask
 from patchloom.members.blend import weigh
 from patchloom.members.member import TRANSFORMER
 from patchloom.nn.networks.patchtst import PatchTST
@@ -28,17 +28,19 @@ class Transformer(ForecastMember):
     def __init__(self, layout: ForecastLayout) -> None:
         super().__init__(layout)
         arguments = layout.architecture.arguments()
-        self.network = PatchTST(layout.member_channels, layout.context, layout.horizon, **arguments)
+        self.network = PatchTST(layout.member_channels, layout.lags, layout.horizon, **arguments)
         self._improved = True  # on the inherited weights
 
-    def forward(self, standard: Tensor) -> Tensor:
-        return self.network.forecast_standard(standard)
+    def forward(self, contexts: Contexts) -> Tensor:
+        return self.network.forecast_standard(contexts.standard)
 
     def predict_batch(self, batch: Batch) -> Tensor:
-        return self.network.forecast_standard(batch.standard, batch.source) * batch.std
+        return self.network.forecast_standard(batch.contexts.standard, batch.source) * batch.std
 
     def fit(self, task: ForecastTask) -> np.ndarray:
         """Keeps the checkpoint that blends best with the other members on the validation part."""
+        if task.trained and self.inherit(task):
+            return super().fit(task)
         forecasts, least = np.empty(0), float("inf")
 
         def keep_if_best(averaged: Self) -> None:
@@ -52,7 +54,7 @@ class Transformer(ForecastMember):
         if self.inherit(task):
             keep_if_best(self.eval())
             least /= 2 - task.trust  # inherited weights give way only to a gain that is beyond doubt
-        before, time_share = least, 1.0 if task.everything is None else 0.9 / (1 + _REFIT_SHARE)
+        before, time_share = least, 1.0 if task.everything is None or task.provisional else 0.9 / (1 + _REFIT_SHARE)
         plan = replace(self._plan(task), averaging=0.1, checks=[0.25, 0.5, 0.75, 1])
         averaged = train(deepcopy(self), _loss(task, task.training), plan, task.run, keep_if_best, time_share)
         if task.run.stopped == "interrupted":
@@ -68,8 +70,11 @@ class Transformer(ForecastMember):
 
     def _plan(self, task: ForecastTask) -> Plan:
         one_pass = len(task.training) * task.layout.member_channels / _BATCH_SERIES
-        rate = _LEARNING_RATE * (32 / task.layout.architecture.width) ** 0.5 / (3 if self.name in task.earlier else 1)
-        return Plan(task.options.training_steps(np.clip(one_pass, 300, 3000)), rate)
+        rate = _LEARNING_RATE * (32 / task.layout.architecture.width) ** 0.5
+        rate /= 3 if self.name in task.earlier and not task.trained else 1
+        # The windows of short series overlap more, and a model that is handed on is trained further then.
+        steps = np.clip(one_pass, 300, 2000 if task.layout.cycle else 3000) * (1 - _REFIT_SHARE * task.provisional)
+        return Plan(task.options.training_steps(steps), rate)
 
 
 def _loss(task: ForecastTask, windows: Windows) -> Callable[[Transformer], Tensor]:
@@ -78,6 +83,7 @@ def _loss(task: ForecastTask, windows: Windows) -> Callable[[Transformer], Tenso
     def next_loss(member: Transformer) -> Tensor:
         batch = task.batch(mine, task.run.random.integers(task.count(mine), size=size))
         # The absolute error generalises better than the squared one, even when judged by the squared.
-        return ((member.predict_batch(batch) - batch.target.nan_to_num()).abs() * ~batch.target.isnan()).mean()
+        errors = (member.predict_batch(batch) - batch.target.nan_to_num()) * ~batch.target.isnan()
+        return task.as_answered(errors, batch.source).abs().mean()
 
     return next_loss

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from patchloom.data.windows import Windows
 from patchloom.forecasting.layout import ForecastLayout
-from patchloom.forecasting.member import VALIDATION_SAMPLES, ForecastMember
-from patchloom.forecasting.ridge import FITTED_SAMPLES, MOST_INPUTS
+from patchloom.forecasting.members.base import VALIDATION_SAMPLES, Contexts, ForecastMember
+from patchloom.forecasting.members.ridge import FITTED_SAMPLES, MOST_INPUTS
 from patchloom.members.blend import Blend
 from patchloom.nn.norms import LIMIT, RevIN, hold_last, present
 from patchloom.training.ridge import PENALTIES, Ridge
@@ -19,12 +19,12 @@ class ForecastNetwork(nn.Module):
 
     def __init__(self, blend: Blend[ForecastMember], layout: ForecastLayout) -> None:
         super().__init__()
-        self.blend, self.revin = blend, RevIN()
+        self.blend, self.read = blend, layout.lags
         self.channels, self.targets = layout.member_channels, len(layout.roles.targets)
 
     def forward(self, x: Tensor) -> Tensor:
-        standard, statistics = self.revin(x[:, : self.channels])
-        return self.revin.restore(self.blend(standard), statistics)[:, : self.targets]
+        contexts = Contexts.of(x[:, : self.channels], self.read)
+        return (self.blend(contexts) * contexts.std + contexts.mean)[:, : self.targets]
 
     def fit(self, training: Windows, validation: Windows) -> None:
         """Learn what comes after the blend."""
@@ -42,12 +42,12 @@ class CovariateNetwork(ForecastNetwork):
     def __init__(self, blend: Blend[ForecastMember], layout: ForecastLayout) -> None:
         super().__init__(blend, layout)
         inputs, self.context, self.horizon = layout.roles.inputs, layout.context, layout.horizon
-        self.lags = min(layout.context, max(2 * layout.horizon, 32), MOST_INPUTS // len(inputs))
+        self.lags = min(layout.lags, max(2 * layout.horizon, 32), MOST_INPUTS // len(inputs))
         self.register_buffer("cross", torch.zeros(len(inputs) * self.lags, self.targets * layout.horizon))
         self.register_buffer("scale", torch.tensor(layout.schema.scale[inputs, None]))
 
     def _lagged(self, x: Tensor) -> Tensor:
-        standard, (_, std) = self.revin(x)
+        standard, (_, std) = RevIN()(x[..., -self.read :])
         recent = hold_last(standard, present(standard))[..., -self.lags :] * std / self.scale
         return recent.clamp(-LIMIT, LIMIT).flatten(1).to(self.cross.dtype)
 

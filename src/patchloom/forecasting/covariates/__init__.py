@@ -1,0 +1,1 @@
+"""What other channels and the calendar say about the targets."""
