@@ -12,6 +12,7 @@ from benchmarks import (
     commands,
     detection,
     diagnosis,
+    everyday,
     few_photos,
     images,
     pretraining,
@@ -27,6 +28,7 @@ from benchmarks.harness import ROOT
 
 SUITES = {
     "scorecard": scorecard,
+    "everyday": everyday,
     "diagnosis": diagnosis,
     "tokens": tokens,
     "pretraining": pretraining,

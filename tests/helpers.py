@@ -109,3 +109,17 @@ def wait_for(condition, seconds=90):
         assert time.monotonic() < deadline, "waited too long"
         time.sleep(0.02)
     return result
+
+
+def save_tiny_chronos(folder, width=32):
+    """A Chronos-2 with random weights, written by its own library."""
+    import torch
+    from chronos.chronos2 import Chronos2CoreConfig, Chronos2Model
+
+    torch.manual_seed(0)
+    lengths = {"context_length": 256, "max_output_patches": 4, "quantiles": [step / 10 for step in range(1, 10)]}
+    patches = dict.fromkeys(["input_patch_size", "input_patch_stride", "output_patch_size"], 8)
+    settings = lengths | patches | {"use_arcsinh": True, "use_reg_token": True}
+    sizes = {"d_model": width, "d_kv": width // 2, "num_heads": 2, "d_ff": 2 * width, "num_layers": 2}
+    about = {"chronos_config": settings, "chronos_pipeline_class": "Chronos2Pipeline", "initializer_factor": 0.15}
+    Chronos2Model(Chronos2CoreConfig(**sizes, **about)).save_pretrained(folder)

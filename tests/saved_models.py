@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from helpers import marked, running, seasons, waves
+from helpers import marked, running, save_tiny_chronos, seasons, waves
 
 import patchloom
 from patchloom import AnomalyDetector, Classifier, Forecaster, Recording, Regressor
@@ -58,6 +58,12 @@ def photo_model(optimized):
             checkpoint = in_int8(model, list(marked(20)[0][:, :16, :16]))
             model = ImageModel(replace(checkpoint.merging((0.6,)), second_look=0.1))
         yield model
+
+
+def with_backbone(table):
+    with tempfile.TemporaryDirectory() as scratch:
+        save_tiny_chronos(scratch, width=8)
+        yield Forecaster(4, backbone=scratch, members="backbone").fit(table)
 
 
 def recipes():
@@ -117,6 +123,18 @@ def recipes():
     yield "classifier-bearing", lambda: Classifier(rpm=1500, **vibration).fit(pumps, labels), given
     strict = Classifier(members="trees", normal="slow", miss_rate=0.4)
     yield "classifier-miss-rate", lambda: strict.fit(X, y), array
+    if FORMAT < 5:
+        return
+    open_hours = pd.date_range("2024-01-01 09:00", periods=260, freq="bh").astype(str)
+    shop = pd.DataFrame(
+        {"date": open_hours, "kind": np.resize(["a", "b", "b"], 260), "meter": table["load (kW)"].cumsum()}
+    )
+    counted = Forecaster(4, known="kind", members=["smoothing", "ridge"], steps=20)
+    given = {
+        "table": shop.assign(meter=shop["meter"].where(shop.index < 256)).replace({np.nan: None})[150:].to_dict("list")
+    }
+    yield "forecaster-traits", lambda: counted.fit(cases({"table": shop})), given
+    yield "forecaster-backbone", lambda: with_backbone(table), series
 
 
 if __name__ == "__main__":

@@ -48,7 +48,8 @@ def test_timestamps_follow_the_calendar(freq, zone):
 @pytest.mark.parametrize(("scale", "level"), [(1e-9, 0), (0.01, 1e6)])
 def test_scale_does_not_matter(scale, level):
     plain, scaled = (Forecaster(12, steps=10).fit(x).predict(x) for x in (VALUES, VALUES * scale + level))
-    np.testing.assert_allclose((scaled - level) / scale, plain, atol=0.01)
+    # Far from zero, a season that multiplies the level is the same as one that adds to it.
+    np.testing.assert_allclose((scaled - level) / scale, plain, atol=0.05 if level else 0.001)
 
 
 @pytest.mark.parametrize("mix", [False, True])
@@ -127,5 +128,5 @@ def test_too_little_data_shows_the_lengths(model, cause):
 @pytest.mark.parametrize(("period", "lengths"), [(24, (528, 48)), (144, (504, 36)), (None, (512, 32))])
 def test_the_patch_follows_the_period_within_the_budget(period, lengths):
     x = np.random.default_rng(0).standard_normal(4000) + (np.sin(np.arange(4000) * 2 * np.pi / period) if period else 0)
-    model = Forecaster(12, steps=1, refit=False).fit(x)
+    model = Forecaster(12, members="transformer", steps=1, refit=False).fit(x)
     assert (model.context_, model.patch_) == lengths

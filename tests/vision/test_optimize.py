@@ -14,8 +14,8 @@ from PIL import Image
 
 import patchloom
 from patchloom import InputError, nn
-from patchloom.reading.formats.images import preprocess
 from patchloom.nn.int8 import measure_ranges, to_int8
+from patchloom.reading.formats.images import preprocess
 from patchloom.runtime import graphs
 from patchloom.vision.model import ImageModel
 from patchloom.vision.optimizing import Agreement, chances_of_change, in_int8

@@ -74,8 +74,11 @@ def test_a_regressor_keeps_its_unit(monkeypatch):
 
 def test_a_forecaster_loses_nothing_to_a_little_new_data(forecaster):
     table = seasons(500, seed=3)
-    few = table[: forecaster.context_ + 40]
-    later, fresh = Forecaster(init=forecaster, steps=5).fit(few), Forecaster(12, steps=5).fit(few)
+    few = table[:160]
+    later, fresh = (
+        Forecaster(init=forecaster, steps=5).fit(few),
+        Forecaster(12, members=["transformer", "ridge"], steps=5).fit(few),
+    )
     before, after, without = (model.backtest(table, start=200)["mse"] for model in (forecaster, later, fresh))
     assert after < 1.1 * before < without
 

@@ -225,7 +225,10 @@ def _regular(recording: Recording, track: Track, rate: float, longest_gap: int, 
         values = np.pad(values, ((0, 0), (0, 1)), constant_values=np.nan)
         times = np.append(track.seconds(np.arange(len(track))), end)
     if method == "state" and times is not None:  # the newest state stands until the tick after the last change
-        origin, end = first_tick(recording.clock, rate), max(other.seconds(np.array(-1)) for other in recording.tracks)
+        origin, end = (
+            first_tick(recording.clock, rate),
+            max(float(other.seconds(np.array(-1))) for other in recording.tracks),
+        )
         values, times = np.pad(values, ((0, 0), (0, 1)), "edge"), np.append(times, end + 0.96 / rate)
     grid = Gridder(source_rate, rate, longest_gap, method, irregular, origin)
     values, times = grid.push(values, times, last=True)

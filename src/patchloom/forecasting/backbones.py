@@ -159,7 +159,7 @@ class Chronos2Backbone(Backbone):
             quantiles = self._one_pass(contexts, ahead)
             if future.shape[-1] == ahead.shape[-1]:
                 return quantiles[:, :targets]
-            median = self.at_levels(quantiles, [0.5])
+            median = self.at_levels(quantiles := np.sort(quantiles), [0.5])
             offsets = np.sign(self.levels - 0.5) * np.hypot(quantiles - median, doubt)
             doubt = offsets[:, :, -self.patch :].mean(2, keepdims=True)
             contexts = np.concatenate([contexts, np.where(np.isnan(ahead), median[..., 0], ahead)], -1)

@@ -1,7 +1,6 @@
 """Scoring a forecaster at every position of a series, beside seasonal naive."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +11,7 @@ from patchloom.data.windows import Windows, columns_of
 from patchloom.errors import InputError
 from patchloom.forecasting.engine import Engine, Replay
 from patchloom.forecasting.seasons import seasonal_naive
-from patchloom.forecasting.traits import as_totals
+from patchloom.forecasting.traits import Traits, as_totals
 from patchloom.scoring.evaluation import Evaluation
 from patchloom.scoring.plots import INK, Picture, panels
 
@@ -67,7 +66,8 @@ def backtest(engine: Engine, recordings: list[Recording], starts: list[int] | No
 def _beside_truth(replay: Replay, windows: Windows) -> Iterator[tuple[np.ndarray, ...]]:
     """In batches: the signal's number, the truth, the forecast, seasonal naive, and the ends of the 80% interval."""
     engine, layout = replay.engine, replay.engine.layout
-    targets, traits = layout.roles.targets, replace(layout.traits, screens=False)  # the baseline is the plain method
+    targets, traits = layout.roles.targets, layout.traits
+    traits = traits if traits.totals or traits.by_context else Traits()  # the baseline needs it only for totals
     for batch in replay.with_contexts(windows).in_batches(2**20):
         cases, truth = replay.cases(batch)
         forecast, low, high = np.moveaxis(engine.answer(cases, np.array([0.5, 0.1, 0.9])), -1, 0)
@@ -77,7 +77,7 @@ def _beside_truth(replay: Replay, windows: Windows) -> Iterator[tuple[np.ndarray
         baseline = seasonal_naive(past, min(engine.season, past.shape[-1]), layout.horizon)
         if totals.any():  # no forecast foresees a reset, so the truth is counted on through it
             baseline[totals] = as_totals(baseline[totals], readings[totals])
-            both = np.concatenate([readings[totals][:, -1:], truth[totals]], -1)
+            both = np.concatenate([as_totals(np.zeros((totals.sum(), 1)), readings[totals]), truth[totals]], -1)
             steps = pd.DataFrame(both).ffill(axis=1).diff(axis=1).to_numpy()[:, 1:]
             truth[totals] -= np.nancumsum(steps.clip(max=0), -1)
         yield batch.case, truth, forecast, baseline, low, high

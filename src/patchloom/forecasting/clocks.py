@@ -39,7 +39,10 @@ def on_own_clock(recordings: Sequence[Recording], schema: Schema, roles: Channel
 
 def _has_gaps(recording: Recording) -> bool:
     times, rate = recording.main.times, recording.rate
-    return times is not None and rate is not None and (times[-1] - times[0]) * rate > len(times) + GAP_STEPS - 2
+    if times is None or rate is None:
+        return False
+    uneven_days = rate * _DAY < 1.1 and recording.clock.origin is not None and recording.clock.calendar is None
+    return uneven_days or abs((times[-1] - times[0]) * rate - len(times) + 1) > GAP_STEPS - 1
 
 
 def _at_targets(recording: Recording, schema: Schema, roles: ChannelRoles) -> Recording:
@@ -75,9 +78,10 @@ def _is_log_of_changes(recording: Recording) -> bool:
     if re.search(r"change", recording.clock.name or "", re.IGNORECASE):
         return True
     values, intervals = track.values[0], np.diff(track.times)
-    shares = np.unique(values, return_counts=True)[1] / len(values)
-    repeats = (track.values[:, 1:] == track.values[:, :-1]).all(0).mean()
-    if repeats <= 0.01 and np.square(shares).sum() * len(values) > 10 + 1:  # by chance, many would repeat
+    by_chance = np.square(np.unique(values, return_counts=True)[1]).sum() / len(values) - 1
+    repeats = (track.values[:, 1:] == track.values[:, :-1]).all(0).sum()
+    has_rhythm = np.mean(np.abs(intervals / np.median(intervals) - 1) < 0.1) > 0.6 or not (intervals % _DAY).any()
+    if by_chance > 10 * (1 + repeats) and not has_rhythm:  # a value never comes twice in a row, though it easily could
         return True
     # Or it falls silent again and again at one value, as a heater does at 0 W. An outage comes at any value.
     silent = intervals > 5 * np.quantile(intervals, 0.25)
@@ -158,7 +162,7 @@ def _in_opening_hours(recording: Recording, usual: Opening | None) -> Recording:
     clock, rate = recording.clock, recording.rate
     if clock.origin is None or not rate or isinstance(clock.calendar, Opening) or not (usual or _has_gaps(recording)):
         return recording
-    if clock.zone or clock.setbacks or any(track.times is None for track in recording.tracks):
+    if rate > 1.01 or clock.zone or clock.setbacks or any(track.times is None for track in recording.tracks):
         return recording
     stamps = pd.DatetimeIndex(clock.stamps(recording.main.seconds(np.arange(len(recording)))))
     opening = Opening.of(stamps, 1 / rate) if _has_gaps(recording) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class Engine:
         cases, readings, totals = cases._replace(contexts=samples), columns_of(readings, targets), totals[:, targets]
         parts = [(1 - self.share, self.trained(cases, levels))] if self.trained and self.share < 1 else []
         parts += [(self.share, self._of_backbone(cases, totals, levels))] if self.share else []
-        points = parts[0][1][0] if len(parts) == 1 else sum(share * points for share, (points, _) in parts)
+        points: Any = parts[0][1][0] if len(parts) == 1 else sum(share * points for share, (points, _) in parts)
         if totals.any():
             points[totals] = as_totals(points[totals].clip(min=0), readings[totals])
         answers = points[..., None]

@@ -134,7 +134,7 @@ class Forecasts:
 def first_reading(known: Any, **options: Any) -> ReadOptions:
     """How series are read before anything is learned: a covariate that is `known` may be a column of words."""
     categories = {name: () for name in as_list(known) if isinstance(name, str)}
-    return ReadOptions(**{"categories": categories or None} | options)
+    return replace(ReadOptions(categories=categories or None), **options)
 
 
 def read_series(data: Any, options: ReadOptions) -> list[Recording]:
@@ -266,7 +266,10 @@ def _past_the_ends(
             _note_if_short(engine, signal.recording.source, len(signal))
         if roles.known:
             each = zip(signals, comings, given[first:], futures[first:], strict=False)
-            ahead = (known_future(schema, roles.known, *at, after or own, after is None) for *at, own, after in each)
+            ahead = (
+                known_future(schema, roles.known, signal, coming, after or own, after is None)
+                for signal, coming, own, after in each
+            )
             future = np.stack(list(ahead))
         contexts = np.stack([_newest(signal.values, length) for signal in signals])
         layout.check_scale(signals[0].values[:, -length:].T)

@@ -94,12 +94,11 @@ class ForecastPredictor(Predictor[ForecastState, ForecastNetwork]):
         if cases.effect is not None:
             inputs[:, :count] -= cases.effect[..., : layout.context]
         points = layout.apply(self.network, inputs, self.device)
-        points = (points if cases.effect is None else points + cases.effect[..., layout.context :]) * gain
+        answers = (points if cases.effect is None else points + cases.effect[..., layout.context :]) * gain
         if levels is None:
-            return points, None
-        scale = layout.target_scale
-        volatility = intervals.volatility(inputs[:, :count, -layout.lags :], scale) * scale[:, None] * gain
-        return points, intervals.offsets(volatility, layout.horizon, levels)
+            return answers, None
+        volatility = intervals.volatility(intervals.signs(inputs, points, layout)) * layout.target_scale[:, None] * gain
+        return answers, intervals.offsets(volatility, layout.horizon, levels)
 
     def scan_plan(self) -> ScanPlan:
         return self.engine.scan_plan()

@@ -89,7 +89,9 @@ class Trainer:
         layout, samples = self._prepared(layout, corpus, cuts, parts)
         training, validation = (replace(part, samples=samples) for part in parts)
         everything = replace(layout.windows(corpus, first, lengths), samples=samples) if options.refit else None
-        layout, units = self._with_season(layout, corpus, cuts, everything if options.refit else training, validation)
+        layout, units = self._with_season(
+            layout, corpus, cuts, training if everything is None else everything, validation
+        )
         targets = replace(parts[1], samples=columns_of(corpus.samples, roles.targets))
         season = self._season(layout, corpus, cuts, targets)
 
@@ -132,7 +134,8 @@ class Trainer:
         with few_notes():
             read = Corpus([schema.conform(each, max(longest_lags, _LONG) + horizon) for each in recordings])
         lengths = np.diff(read.offsets)
-        cuts = lengths - self._validation_lengths(lengths, horizon, schema.rate)
+        needed = horizon + 3 + (longest_lags if self.earlier or options.context != "auto" else 2)
+        cuts = lengths - self._validation_lengths(lengths, horizon, needed, schema.rate)
         if self.stage.unseen is not None:
             rows = np.c_[list(map(len, recordings)) - self.stage.unseen]
             cuts = np.maximum(
@@ -151,10 +154,11 @@ class Trainer:
             _check_room(corpus, cuts, layout.lags, horizon)
         return structs.replace(layout, roles=roles, series=options.series, traits=traits), read, corpus, cuts
 
-    def _validation_lengths(self, lengths: np.ndarray, horizon: int, rate: float | None) -> np.ndarray:
+    def _validation_lengths(self, lengths: np.ndarray, horizon: int, needed: int, rate: float | None) -> np.ndarray:
+        """`needed` is the least that the training part must keep."""
         validation = self.options.validation
         if validation == "auto":  # a few short series must each give origins that are some horizons apart
-            wanted = np.minimum(horizon * (1 + 2 / len(lengths)), 0.3 * lengths)
+            wanted = np.minimum(horizon * (1 + 2 / len(lengths)), np.minimum(0.3 * lengths, lengths - needed))
             return np.maximum(np.maximum(wanted, lengths * _VALIDATION_SHARE).round().astype(np.int64), horizon)
         if 0 < (share := pd.to_numeric(validation, errors="coerce")) < 1:
             return np.maximum(np.round(lengths * share).astype(np.int64), horizon)
@@ -181,7 +185,7 @@ class Trainer:
         check_memory("the forecaster", 40.0 * horizon * (4096 * maps + len(schema.channels)), "shorten the horizon")
         sizes = options.architecture(("context", lags), patch, "tiny", "linear", schema.rate)
         shortest = min(lags, max(16, int(np.diff(corpus.offsets).min())))
-        lengths = {"context": lags, "lags": lags, "horizon": horizon, "fingerprinted": shortest}
+        lengths: dict[str, Any] = {"context": lags, "lags": lags, "horizon": horizon, "fingerprinted": shortest}
         return ForecastLayout(schema=schema, architecture=sizes, roles=roles, series=None, **lengths)
 
     def _prepared(
@@ -236,7 +240,7 @@ class Trainer:
     def _with_backbone(
         self, predictor: ForecastPredictor, backbone: Backbone, task: ForecastTask, replay: Replay
     ) -> ForecastPredictor:
-        """It is weighed against the whole blend of the others, on as many validation forecasts as take a few seconds."""
+        """It is weighed against the blend of the others, on as many validation forecasts as take a few seconds."""
         layout, row = task.layout, Contribution(1.0)
         if not self.backbone_alone:
             cost = backbone.tokens(len(layout.schema.channels), replay.length, layout.horizon)

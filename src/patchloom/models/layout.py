@@ -128,7 +128,7 @@ class Layout(Struct, frozen=True, kw_only=True):
 
         def answer(batch: slice) -> np.ndarray:
             with torch.inference_mode():
-                x = torch.from_numpy(np.require(take(batch), np.float64, "CW"))
+                x = torch.from_numpy(np.require(take(batch), np.float64, ["C", "W"]))
                 return (
                     function(x.to(device), *(torch.from_numpy(extra[batch]).to(device) for extra in extras))
                     .cpu()

@@ -246,6 +246,8 @@ def _tags(roles: Roles, options: ReadOptions) -> None:
     kinds = "O" if table.stated.rate or options.rate or options.assumed_rate else "Oiu"
     names = [name for name in roles.free if table.kinds[name] in kinds or is_identifier(name)]
     names = [name for name in names if not _is_wanted(name, options) and not options.excludes(name)]
+    if len(roles.free) == 1 and not roles.variable:  # the only column left holds the readings
+        return
     ids = [name for name in names if table.kinds[name] == "O" or is_identifier(name)]
     for name in unnamed_devices(table.cells, keys, ids, [name for name in names if name not in ids], roles.instants):
         roles.give(name, "key", "its values have clocks of their own")

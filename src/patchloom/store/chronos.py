@@ -52,7 +52,10 @@ class Chronos2Config:
         if lacking := [name for name, present in needed.items() if not present]:
             raise InputError(f"{source} is a variant of Chronos-2 without {lacking[0]}, which patchloom cannot run")
         return cls(
-            *(int(config[name]) for name in ("d_model", "num_layers", "num_heads", "d_ff")),
+            config["d_model"],
+            config["num_layers"],
+            config["num_heads"],
+            config["d_ff"],
             patch,
             context,
             patch * forecasting.get("max_output_patches", 1),

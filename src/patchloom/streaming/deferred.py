@@ -53,7 +53,7 @@ class DeferredStream:
         if isinstance(new, Table) and isinstance(before, Table):
             new = replace(new, cells=pd.concat([before.cells, new.cells], ignore_index=True))
         elif before is not None:
-            if is_table(new) or is_table(before) or np.shape(new)[:-1] != before.shape[:-1]:
+            if isinstance(new, Table) or is_table(before) or new.shape[:-1] != before.shape[:-1]:
                 raise InputError(
                     "the first chunks must all be tables, or arrays of (channels, time) with equal channels"
                 )

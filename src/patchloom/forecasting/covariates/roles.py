@@ -65,7 +65,7 @@ class ChannelRoles:
         return recording.head(max(1, recording.main.row(end) + 1)) if -np.inf < end < last else recording
 
     def with_stds(self, corpus: Corpus, ends: np.ndarray) -> "ChannelRoles":
-        """Series may differ in size a thousandfold, yet should count alike. Those with no ids do if they differ much."""
+        """Series may differ in size a thousandfold, yet should count alike. With no ids, only if they do differ."""
         stds = self._stds(corpus.samples, corpus.offsets[:-1], ends)
         ids = [signal.recording.series for signal in corpus.signals]
         if ids[0] is None:

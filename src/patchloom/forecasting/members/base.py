@@ -135,7 +135,9 @@ class ForecastTask:
         count, known = forecasts / self.layout.horizon**0.5, errors[:, ~np.isnan(errors).any(0)]
 
         # A short validation part is ruled by its few wildest errors, and by luck.
-        return AbsoluteError(known, 5 + count) if self.layout.cycle else SquaredError(known, _LEAST_EVIDENCE + count)
+        return (
+            AbsoluteError(known, (5 + count) / 2) if self.layout.cycle else SquaredError(known, _LEAST_EVIDENCE + count)
+        )
 
 
 class ForecastMember(Member[ForecastTask]):

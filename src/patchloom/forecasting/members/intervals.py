@@ -8,6 +8,7 @@ import torch
 from scipy.special import ndtr, ndtri
 
 from patchloom.data.windows import Windows
+from patchloom.forecasting.layout import ForecastLayout
 from patchloom.forecasting.members.base import ForecastTask
 from patchloom.forecasting.members.network import ForecastNetwork
 from patchloom.nn.norms import RevIN
@@ -15,35 +16,53 @@ from patchloom.nn.norms import RevIN
 _SCORES = np.linspace(-2.4, 2.4, 25)  # the normal scores of the levels that are kept
 _MOST_KNOTS = 12
 _ENOUGH = 100  # forecasts of one channel, for it to get its own size and shape
+# The first two sum to less than 1, since a calm context is often followed by a less calm horizon.
+_POWERS = (0.15, 0.5, 0.2, 0.3, 0.0, 0.1)
+_PRIOR_HORIZONS = 10  # the data that it takes to move them halfway
 _IN_SAMPLE = 1.1  # errors on training data are too small by about this factor
 
 
 @dataclass(frozen=True)
 class Intervals:
-    """An error is modelled as its context's volatility, times a size for its step ahead, times a draw from one shape.
+    """An error is modelled as a volatility, times a size for its step ahead, times a draw from one shape.
 
-    Volatility is a product of `powers` of the context's standard deviation and of its mean change over `lag` samples.
-    The powers sum to less than 1, since a calm context is often followed by a less calm horizon. The unit is the
-    standard deviation of the training data.
+    Volatility is a product of `powers` of the signs that `signs` lists, and the powers are fitted to past errors.
+    The unit is the standard deviation of the training data.
     """
 
     lag: int
-    powers: list[float]
+    powers: list[float]  # of the first so many signs
     knots: list[float]  # steps ahead
     size: list[list[float]]  # (channels, knots)
     shape: list[list[float]]  # (channels, levels), with a median of 0
 
-    @classmethod
-    def unmeasured(cls, context: int, horizon: int, season: int) -> "Intervals":
-        lag = max(1, min(context // 2, -(-horizon // (2 * season)) * season))  # half a horizon, in whole seasons
-        return cls(lag, [0.25, 0.5], [], [], [])
+    def signs(self, contexts: np.ndarray, forecasts: np.ndarray, layout: ForecastLayout) -> list[np.ndarray]:
+        """The logarithms of what foretells large errors, each (B, targets, horizon) or (B, targets, 1).
 
-    def volatility(self, contexts: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        """From (B, channels, context) samples to (B, channels, 1)."""
-        standard, (_, std) = RevIN()(torch.tensor(contexts, dtype=torch.float64))
-        change = (standard[..., self.lag :] - standard[..., : -self.lag]).abs().nanmean(-1, keepdim=True)
-        unit = std.numpy() / scale[:, None]
-        return unit ** self.powers[0] * (unit * (change.nan_to_num(1).numpy() + 0.02)) ** self.powers[1]
+        They are the context's standard deviation, its mean change over `lag` samples, how much more it changed lately,
+        and how high the forecast lies: over zero, from the mean, and towards the side of the context's spikes.
+        """
+        standard, (mean, std) = RevIN()(torch.tensor(contexts[:, : forecasts.shape[1], -layout.lags :]).double())
+        changes, unit = (
+            (standard[..., self.lag :] - standard[..., : -self.lag]).abs(),
+            torch.tensor(layout.target_scale),
+        )
+        change = changes.nanmean(-1, keepdim=True).nan_to_num(1) + 0.02
+        recent = changes[..., -max(8, layout.horizon, changes.shape[-1] // 8) :].nanmean(-1, keepdim=True) + 0.02
+        ahead, relative = torch.tensor(forecasts), std / unit[:, None]
+        grows = torch.tensor(np.isin(layout.roles.targets, layout.traits.never_negative))[:, None]
+        level = ((ahead.abs() / mean.abs() + 0.1) / 1.1).clamp(max=10).log() * grows
+        away, skew = ((ahead - mean) / std).clamp(-4, 4), standard.pow(3).nanmean(-1, keepdim=True).clamp(-1, 1)
+        others = (recent / change).log(), level, (0.5 + away.abs() / 2).log(), skew * away.clamp(-2, 2)
+        signs = relative.log(), (relative * change).log(), *(each.nan_to_num() for each in others)
+        return [sign.numpy() for sign in signs[: len(self.powers)]]
+
+    def volatility(self, signs: list[np.ndarray]) -> np.ndarray:
+        """A constant context has none."""
+        varies = np.isfinite(signs[0])
+        return varies * np.exp(
+            sum(power * np.where(varies, sign, 0) for power, sign in zip(self.powers, signs, strict=True))
+        )
 
     def measured(self, training: np.ndarray, validation: np.ndarray, trust: float, horizons: float) -> "Intervals":
         """From each part's errors over their volatility, (B, channels, horizon).
@@ -73,20 +92,50 @@ class Intervals:
 
 def measure_intervals(network: ForecastNetwork, task: ForecastTask, season: int) -> Intervals:
     layout, scale = task.layout, task.layout.target_scale
-    intervals = Intervals.unmeasured(layout.lags, layout.horizon, season)
-    totals = np.isin(layout.roles.targets, layout.traits.totals)
+    lag = max(1, min(layout.lags // 2, -(-layout.horizon // (2 * season)) * season))  # half a horizon, in whole seasons
+    intervals, totals = Intervals(lag, list(_POWERS), [], [], []), np.isin(layout.roles.targets, layout.traits.totals)
 
-    def errors(windows: Windows) -> np.ndarray:
+    def errors(windows: Windows) -> tuple[np.ndarray, list[np.ndarray]]:
         windows = layout.with_context(windows)
         windows = windows.evenly(max(8, np.clip(2**21 // windows.length, 2048, 8192) // windows.samples.shape[1]))
         contexts, truth = np.split(windows.take(), [layout.context], axis=-1)
-        residuals = truth[:, : len(scale)] - layout.apply(network, contexts, task.device)
+        forecasts = layout.apply(network, contexts, task.device)
+        residuals = truth[:, : len(scale)] - forecasts
         residuals[:, totals] = np.nancumsum(residuals[:, totals], -1)
-        volatility = intervals.volatility(contexts[:, : len(scale), -layout.lags :], scale)
-        return residuals / (scale[:, None] * np.where(volatility > 0, volatility, np.nan))
+        return residuals / scale[:, None], intervals.signs(contexts, forecasts, layout)
 
+    parts, steps = [errors(task.training), errors(task.validation)], slice(None, None, 1 + layout.horizon // 8)
+    signs = np.concatenate(
+        [np.stack(np.broadcast_arrays(*(sign[..., steps] for sign in each)), -1) for _, each in parts]
+    )
+    sizes = np.abs(np.concatenate([residuals[..., steps] for residuals, _ in parts]))
     horizons = (len(task.training) + len(task.validation)) / layout.horizon
-    return intervals.measured(errors(task.training), errors(task.validation), task.trust, horizons)
+    intervals = replace(intervals, powers=_fitted_powers(signs, sizes, horizons * len(scale)))
+    volatilities = (intervals.volatility(each) for _, each in parts)
+    scaled = [
+        residuals / np.where(each > 0, each, np.nan) for (residuals, _), each in zip(parts, volatilities, strict=True)
+    ]
+    return intervals.measured(scaled[0], scaled[1], task.trust, horizons)
+
+
+def _fitted_powers(signs: np.ndarray, sizes: np.ndarray, horizons: float) -> list[float]:
+    """For (B, channels, horizon, signs) and the errors' sizes: a Laplace regression, held near the usual powers."""
+    usable = np.isfinite(sizes) & np.isfinite(signs).all(-1)
+    count = usable.sum(0).clip(min=1)
+    signs, sizes = np.where(usable[..., None], signs, 0), np.where(usable, sizes, 0)
+    # What differs by channel or by step is left to `size`.
+    signs, sizes = signs - signs.sum(0) / count[..., None], sizes / (sizes.sum(0) / count + 1e-30)
+    x, y, powers = signs[usable], sizes[usable], np.array(_POWERS)
+    if not y.any():
+        return list(_POWERS)
+    penalty = _PRIOR_HORIZONS / horizons
+    curvature = x.T @ x / len(x) + penalty * np.eye(len(powers))
+    for _ in range(8):
+        ratios = y * np.exp(-x @ powers)
+        ratios = (ratios / ratios.mean()).clip(max=6)
+        powers += np.linalg.solve(curvature, x.T @ (ratios / ratios.mean() - 1) / len(x) - penalty * (powers - _POWERS))
+        powers = powers.clip(-1, 1.5)
+    return powers.tolist()
 
 
 def _size_and_shape(errors: np.ndarray, edges: np.ndarray, knots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

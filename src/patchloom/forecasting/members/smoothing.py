@@ -15,7 +15,7 @@ from patchloom.data.windows import Windows
 from patchloom.forecasting.layout import ForecastLayout
 from patchloom.forecasting.members.base import Contexts, ForecastMember, ForecastTask
 from patchloom.forecasting.seasons import USUAL
-from patchloom.nn.norms import RevIN, hold_last
+from patchloom.nn.norms import RevIN, hold_last, masked_mean
 
 _LEVEL_RATES = (1.0, 0.7, 0.45, 0.25, 0.12, 0.05, 0.015)  # the weight of the newest sample
 _SLOPE_RATES = (0.005, 0.05, 0.2)
@@ -178,11 +178,12 @@ class _Season(torch.nn.Module):
     def forward(self, x: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
         """The shape of one cycle, and a cost that grows with how badly, in `unit`, each cycle foretold the next."""
         cycles = self._cycles(x)
-        phases, present = cycles.transpose(1, 2), ~cycles.isnan().transpose(1, 2)
+        centres = masked_mean(cycles, ~cycles.isnan())
+        phases, present = (cycles - centres).transpose(1, 2), ~cycles.isnan().transpose(1, 2)
         whole = (present.to(x.dtype).mean(1) > 0.6).to(x.dtype)
-        # A gap takes the value of the cycle before, or else of the one after.
+        # A gap takes its shape from the cycle before, or else of the one after.
         later = hold_last(phases.flip(-1), present.flip(-1)).flip(-1)
-        cycles = hold_last(phases, present).where(present.cumsum(-1) > 0, later).transpose(1, 2)
+        cycles = hold_last(phases, present).where(present.cumsum(-1) > 0, later).transpose(1, 2) + centres
         means, pairs = cycles.mean(-1), whole[:, 1:] * whole[:, :-1]
         rises, neighbours = (
             functional.pad(each, (1, 0)) + functional.pad(each, (0, 1))

@@ -145,7 +145,8 @@ class PatchForecaster(nn.Module):
         super().__init__()
         self.network = network.requires_grad_(False)
         for block in network.blocks if lone else ():
-            assert isinstance(attention := block.group_attention, Attention)
+            attention = block.group_attention
+            assert isinstance(attention, Attention)
             folded = attention.out.weight @ attention.qkv.weight[-network.config.width :]
             block.group_attention, attention.out.weight = attention.out, nn.Parameter(folded, requires_grad=False)
         for name, linear in list(network.blocks.named_modules()) if int8 else ():
