@@ -5,6 +5,7 @@
 writes those that tests/models lacks in the present format, each with its input and its answers. Never change old ones.
 """
 
+import contextlib
 import json
 import tempfile
 from dataclasses import replace
@@ -21,7 +22,7 @@ from patchloom.store.folder import FORMAT
 from patchloom.vision.model import ImageModel
 from patchloom.vision.optimizing import in_int8
 
-FOLDER = Path(__file__).parent / "models"
+FOLDER = Path(__file__).resolve().parent / "models"
 IDENTITIES = FOLDER / "identities.json"
 
 
@@ -61,9 +62,9 @@ def photo_model(optimized):
 
 
 def with_backbone(table):
-    with tempfile.TemporaryDirectory() as scratch:
-        save_tiny_chronos(scratch, width=8)
-        yield Forecaster(4, backbone=scratch, members="backbone").fit(table)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        save_tiny_chronos("chronos", width=8)
+        yield Forecaster(4, backbone="chronos", members="backbone").fit(table)
 
 
 def recipes():

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import torch
 import typer
-from helpers import ROOT, marked, seasons, timed, waves, write_photos
+from helpers import ROOT, marked, save_tiny_chronos, seasons, timed, waves, write_photos
 from PIL import Image
 
 import patchloom
@@ -83,7 +83,8 @@ def names_for(page, run):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
 def test_the_examples_run(page, cli, tiny_checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub, "_cached", lambda name: tiny_checkpoint)
+    save_tiny_chronos(chronos := tmp_path / "chronos")
+    monkeypatch.setattr(hub, "_cached", lambda name: chronos if "chronos" in name else tiny_checkpoint)
     monkeypatch.setattr(loop.Plan, "among", lambda plan, workers: replace(plan, steps=3))
     names = names_for(page.stem, write_files(tmp_path))
     for language, text in blocks(page):

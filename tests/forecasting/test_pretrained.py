@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -98,6 +99,9 @@ def test_a_warm_command_imports_neither_torch_nor_transformers(tiny, tmp_path):
 def test_many_series_are_each_forecast_as_if_alone(tiny):
     parts = [seasons(90 + 40 * seed, seed=seed).assign(store=name) for seed, name in enumerate(["b", "007", "a"])]
     together = patchloom.load(tiny, horizon="6h", series="store", precision="float32").predict(pd.concat(parts))
+    with ThreadPoolExecutor(2) as pool:
+        shared = patchloom.load(tiny, horizon=6, series="store", precision="float32").predict(parts, executor=pool)
+    assert_same_rows(pd.concat(shared, ignore_index=True), together)
     for part in parts:
         alone = patchloom.load(tiny, horizon=6, precision="float32").predict(part.drop(columns="store"))
         own = together[together["store"] == part["store"][0]].drop(columns="store")

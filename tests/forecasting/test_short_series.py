@@ -47,6 +47,11 @@ def test_ten_years_of_months_are_enough():
     assert np.abs(model.predict(values[:120]) / clean[120:] - 1).mean() < 0.03  # seasonal naive is 11% low
 
 
+@pytest.mark.parametrize(("horizon", "freq", "rows"), [("1y", "MS", 12), ("6 months", "QS", 2), ("1y", "W", 52)])
+def test_a_horizon_in_months_or_years(horizon, freq, rows):
+    assert Forecaster(horizon, members="naive").fit(seasons(300, freq)).horizon_ == rows
+
+
 def test_series_with_no_ids_count_alike_whatever_their_size():
     sizes = np.geomspace(1e-3, 1e6, 12)
     series = [size * passengers(100, seed)[0][None] for seed, size in enumerate(sizes)]

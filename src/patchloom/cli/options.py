@@ -49,7 +49,7 @@ _SHARED: dict[str, tuple[Any, ...]] = {
     },
     "window": (str, "auto", f"What one answer sees. {LENGTH}"),
     "hop": (str, "auto", "From one window to the next; auto is half a window."),
-    "horizon": (str, "auto", f"How far ahead to forecast. {LENGTH}"),
+    "horizon": (str, "auto", "How far ahead to forecast: samples (24), a duration (2d, 6mo, 1y) or auto."),
     "context": (str, "auto", "How much of the past a forecast sees."),
     "targets": (str, None, "The channels to forecast; the others are then covariates. Default: all."),
     "known": (str, None, "Covariates whose coming values are known: 'price,holiday'."),

@@ -1,5 +1,6 @@
 """Pretrained forecasters. Chronos-2 runs as a compiled graph, and other checkpoints through their own library."""
 
+import hashlib
 import json
 import os
 import tempfile
@@ -32,7 +33,8 @@ def open_backbone(name: str | os.PathLike[str], precision: str = "auto", device:
     if (weights := find_weights(folder)) is None:
         raise InputError(f"{name} has no model.safetensors; pickled weights can run code, and are never opened")
     config = read_json(folder / "config.json")
-    identity = json.dumps([config, [stamp(file.resolve()) for file in shards_of(weights)]])
+    stamps = [stamp(file.resolve()) for file in shards_of(weights)]
+    identity = hashlib.sha256(json.dumps([config, stamps]).encode()).hexdigest()
     with reading(folder / "config.json"):
         return backbone_of(str(name), config, identity, weights, precision, device)
 

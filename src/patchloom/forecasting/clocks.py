@@ -19,7 +19,7 @@ from patchloom.forecasting.covariates.roles import ChannelRoles
 
 _DAY = SECONDS["d"]
 _ROUND_STEPS = np.array([1, 5, 10, 30, 60, 300, 600, 900, 1800, 3600, _DAY])  # seconds
-_MOST_STATES = 2**20  # samples that a log of changes is spread over
+_MOST_STATES = 2**16  # samples that a log of changes is spread over, about
 
 
 def on_own_clock(recordings: Sequence[Recording], schema: Schema, roles: ChannelRoles) -> list[Recording]:

@@ -65,7 +65,6 @@ class Forecasts:
             return self._forecast(X, future, None)
         if future is not None:
             raise InputError("with an executor, give what is known ahead as last rows of each case, not as future")
-        self.read_options()  # refuses a model that is not fitted
         return on_workers(self, "predict", X, executor, folders_are_recordings=True)
 
     def predict_quantiles(self, X: Any, quantiles: Sequence[float] = (0.1, 0.5, 0.9), future: Any = None) -> Any:

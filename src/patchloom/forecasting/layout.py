@@ -1,6 +1,7 @@
 """The lengths and channels that a forecaster works with."""
 
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -103,6 +104,8 @@ def horizon_of(horizon: Length, recordings: Sequence[Recording], schema: Schema,
     """In samples. A duration counts only the hours in which the series has rows."""
     if horizon in ("auto", None):
         return int(np.clip(max(map(len, recordings)) // 20, 1, 96))
+    if months := re.fullmatch(r"\s*(\d+)\s*(?:(mo|months?)|y|years?)\s*", str(horizon), re.IGNORECASE):
+        horizon = f"{int(months[1]) * 365.25 / (12 if months[2] else 1)}d"
     samples = to_samples("horizon", horizon, schema.rate, rpm)
     seconds = duration_seconds(horizon) if isinstance(horizon, str) else None
     return samples if schema.opening is None or seconds is None else schema.opening.rows_in(seconds)

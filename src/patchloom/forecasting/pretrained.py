@@ -65,6 +65,9 @@ class PretrainedForecaster(Forecasts):
             raise InputError(f"{self.backbone.name} runs in its own library; only Chronos-2 is a patchloom module")
         return self.backbone.module()
 
+    def check_fitted(self) -> None:
+        """It always is."""
+
     def identity(self) -> str:
         settings = self.backbone.identity, self.backbone.exact, repr(self)
         return hashlib.sha256(json.dumps(settings).encode()).hexdigest()
