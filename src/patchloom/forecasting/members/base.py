@@ -131,13 +131,11 @@ class ForecastTask:
 
     def loss_of(self, errors: np.ndarray, forecasts: int) -> Loss:
         """For (members, ..., horizon) errors, which stand for so many `forecasts` from neighbouring origins."""
-        # Neighbouring errors are alike, so only about the root of a horizon's samples count as independent.
-        count, known = forecasts / self.layout.horizon**0.5, errors[:, ~np.isnan(errors).any(0)]
-
-        # A short validation part is ruled by its few wildest errors, and by luck.
-        return (
-            AbsoluteError(known, (5 + count) / 2) if self.layout.cycle else SquaredError(known, _LEAST_EVIDENCE + count)
-        )
+        known, horizon = errors[:, ~np.isnan(errors).any(0)], self.layout.horizon
+        if self.layout.cycle:  # a short validation part is ruled by its few wildest errors, and by luck
+            return AbsoluteError(known, (5 + forecasts / horizon**0.5) / 2)
+        # Forecasts whose horizons overlap have much the same errors, and count as one.
+        return SquaredError(known, _LEAST_EVIDENCE + forecasts / horizon)
 
 
 class ForecastMember(Member[ForecastTask]):

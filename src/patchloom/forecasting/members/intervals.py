@@ -76,7 +76,7 @@ class Intervals:
         size, shape = _size_and_shape(validation, edges, knots)
         seen_size = np.maximum(_IN_SAMPLE * seen_size, size / 2)  # a network may have memorised its training data
         # A few horizons understate the errors to come.
-        size = (trust * size + (1 - trust) * seen_size) * np.sqrt(1 + 2 / max(horizons, 1))
+        size = (trust * size + (1 - trust) * seen_size) * np.sqrt(1 + 1 / max(horizons, 1))
         shape = trust * shape + (1 - trust) * seen_shape
         return replace(self, knots=knots.tolist(), size=size.tolist(), shape=shape.tolist())
 

@@ -17,11 +17,12 @@ from patchloom.forecasting.members.base import Contexts, ForecastMember, Forecas
 from patchloom.forecasting.seasons import USUAL
 from patchloom.nn.norms import RevIN, hold_last, masked_mean
 
+# A saved model holds none of these constants, so changing one changes its answers.
 _LEVEL_RATES = (1.0, 0.7, 0.45, 0.25, 0.12, 0.05, 0.015)  # the weight of the newest sample
 _SLOPE_RATES = (0.005, 0.05, 0.2)
-_TRENDS = ((0, 0.5, 1.0), (0, 1.0, 1.0), (1, 1.0, 0.97), (2, 1.0, 0.9))  # which slope, how much of it, its damping
+_TRENDS = ((0, 0.7, 1.0), (1, 0.7, 0.97), (2, 1.0, 0.9))  # which slope, how much of it, and its damping
 _REVERSIONS = ((6, 0.95), (5, 0.7))  # which slow level a fast one returns to, and the share left after a step
-_SEASON_DECAYS = (0.25, 0.55, 0.85)  # of a cycle's weight; their weights are averaged
+_SEASON_DECAYS = (0.4, 0.7, 0.9)  # of a cycle's weight; their weights are averaged
 _LONE_CYCLE = 0.7  # how much of its shape is kept, with no other to compare it with
 _ORIGINS = 64  # in a context, from which the rules are tried
 _MOST_SAMPLES = 1024  # that the level and the trend read
