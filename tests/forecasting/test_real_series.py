@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import patchloom
 from patchloom import Forecaster, InputError
-from patchloom.forecasting.traits import is_total, without_glitches
+from patchloom.features.readings import is_total, without_glitches
 
 
 def noise(count, size=1.0, seed=0):

@@ -12,7 +12,7 @@ import patchloom
 from patchloom import Forecaster
 from patchloom.forecasting.members import transformer
 from patchloom.forecasting.members.smoothing import Smoother
-from patchloom.forecasting.seasons import likely_seasons
+from patchloom.features.seasons import likely_seasons
 
 
 def passengers(count, seed=0):

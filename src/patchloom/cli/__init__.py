@@ -11,7 +11,20 @@ import sys
 import typer
 
 from patchloom import __version__
-from patchloom.cli import demo, evaluate, explain, export, fit, inspect, optimize, predict, similar, stream, sweep
+from patchloom.cli import (
+    calibrate,
+    demo,
+    evaluate,
+    explain,
+    export,
+    fit,
+    inspect,
+    optimize,
+    predict,
+    similar,
+    stream,
+    sweep,
+)
 from patchloom.cli.terminal import NoteHandler, tell
 from patchloom.errors import InputError
 from patchloom.feedback import logger
@@ -28,6 +41,7 @@ app.command()(inspect.inspect)
 app.add_typer(fit.app, name="fit")
 app.command()(predict.predict)
 app.command()(evaluate.evaluate)
+app.command()(calibrate.calibrate)
 app.command("embed", help="Write a vector for each photo, case or window.")(predict.predict)
 for command in similar.similar, explain.explain, stream.stream, sweep.sweep, optimize.optimize, export.export:
     app.command()(command)

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 from typer import Option
 
 import patchloom
-from patchloom.cli.options import LABELLING, PRETRAINED, READING, SHAFT, Data, Model, load_model, pick, shared
+from patchloom.cli.options import LABELLING, MACHINE, PRETRAINED, READING, Data, Model, load_model, pick, shared
 from patchloom.cli.terminal import exit_if_unread, print_evaluation
 from patchloom.scoring.tables import check_output
 
 
-@shared("label group normal", PRETRAINED, READING, SHAFT, "precision device json report")
+@shared("label group normal", PRETRAINED, READING, MACHINE, "precision device json report")
 def evaluate(
     model: Model,
     data: Data,
@@ -24,7 +24,7 @@ def evaluate(
     check_report(options["report"])
     check_output(out, data)
     loaded = load_model(model, options)
-    result = patchloom.evaluate(loaded, data, **pick(options, LABELLING, READING, SHAFT))
+    result = patchloom.evaluate(loaded, data, **pick(options, LABELLING, READING, MACHINE))
     if out is not None:
         result.write_rows(out)
     print_evaluation(result, options["json"])

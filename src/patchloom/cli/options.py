@@ -28,6 +28,7 @@ _SHARED: dict[str, tuple[Any, ...]] = {
     "join": (bool, False, "The files are the sensors of one recording.", "--join"),
     "label": (str, None, "The column of labels."),
     "group": (str, None, "The column that names the machine or person. A group is never on both sides of a split."),
+    "machine": (str, None, "For a fleet's detector: the machine that this data is of, if it does not say."),
     "classes": (str, None, "Labels to keep: 'walk,run'. 'walk=move,run=move' merges."),
     "background": (str, None, "A class for unlabelled time."),
     "normal": (str, None, "The labels that are not faults. A detector's default: 0, normal, ok, healthy."),
@@ -75,6 +76,7 @@ _SHARED: dict[str, tuple[Any, ...]] = {
 READING = "channels missing time rate dayfirst"  # a fitted model remembers the other ones
 FIRST_READING = f"{READING} exclude variable value"
 SHAFT = "rpm bpfo bpfi bsf ftf"
+MACHINE = f"{SHAFT} machine"  # what a fitted model may be told about the machine at hand
 PRETRAINED = "horizon context targets known series calendar"  # a fitted forecaster remembers them
 LABELLING = "label group classes background normal"
 _LISTS = ("exclude", "missing", "normal", "test_groups", "targets", "known", "members", "quantiles")

@@ -7,13 +7,13 @@ import typer
 from typer import Option
 
 import patchloom
-from patchloom.cli.options import PRETRAINED, READING, SHAFT, Data, Model, load_model, pick, shared
+from patchloom.cli.options import MACHINE, PRETRAINED, READING, Data, Model, load_model, pick, shared
 from patchloom.cli.terminal import counting_errors
 from patchloom.runtime.workers import dask_executor
 from patchloom.scoring.tables import check_output
 
 
-@shared("out", "dask join", PRETRAINED, READING, SHAFT, "precision device progress")
+@shared("out", "dask join", PRETRAINED, READING, MACHINE, "precision device progress")
 def predict(
     command: typer.Context,
     model: Model,
@@ -28,7 +28,7 @@ def predict(
     """Label photos, label, measure or watch recordings, or forecast past the end of a series."""
     check_output(options["out"], data)  # before a model is downloaded
     loaded = load_model(model, options)
-    chosen = pick(command.params, "per top_k quantiles future resume join progress", READING, SHAFT)
+    chosen = pick(command.params, "per top_k quantiles future resume join progress", READING, MACHINE)
     with dask_executor(options["dask"]) as executor, counting_errors() as on_error:
         out, embed = options["out"] or sys.stdout, command.info_name == "embed"
         patchloom.predict_files(loaded, data, out, embed=embed, executor=executor, on_error=on_error, **chosen)

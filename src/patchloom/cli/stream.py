@@ -12,13 +12,13 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from patchloom.cli.options import READING, SHAFT, Model, load_model, pick, shared
+from patchloom.cli.options import MACHINE, READING, Model, load_model, pick, shared
 from patchloom.cli.terminal import tell
 from patchloom.errors import InputError
 from patchloom.scoring.tables import write_json_lines
 
 
-@shared("", "horizon context targets", READING, SHAFT, "precision device")
+@shared("", "horizon context targets", READING, MACHINE, "precision device")
 def stream(
     model: Model,
     mqtt: Annotated[str | None, Option(help="Listen to mqtt://[user[:pass]@]host[:port]/topic.", metavar="URL")] = None,
@@ -42,7 +42,7 @@ def stream(
     if state is not None:
         check_writable(state)
     job = job_of(load_model(model, options))
-    opener = partial(job.configured(pick(options, SHAFT)).open_stream, hop, from_text=True, **pick(options, READING))
+    opener = partial(job.configured(pick(options, MACHINE)).open_stream, hop, from_text=True, **pick(options, READING))
     period = 1 / (options["rate"] or getattr(job.model, "rate_", None) or 1)
     with nullcontext() if state is None else owning(state):
         service = Service(opener, state, patience or max(10, 5 * period))

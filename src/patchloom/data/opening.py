@@ -25,7 +25,7 @@ class Opening:
         """None unless most gaps come at the same times of each week, or of each day where there are too few weeks."""
         if not 1 <= step <= 1.01 * _DAY or abs(_DAY / step / round(_DAY / step) - 1) > 0.01:
             return None
-        step, seconds = _DAY / round(_DAY / step), _seconds(stamps)
+        step, seconds = _DAY / round(_DAY / step), seconds_since_monday(stamps)
         angle = np.angle(np.exp(2j * np.pi * (seconds % step) / step).mean())
         phase = round(angle / (2 * np.pi) * step)
         slots, week = np.unique(np.round((seconds - phase) / step).astype(np.int64)), round(_WEEK / step)
@@ -50,7 +50,9 @@ class Opening:
 
     def rows(self, stamps: pd.DatetimeIndex) -> tuple[np.ndarray, np.ndarray]:
         """For each time, the number of the first open slot from it on, and whether it is open itself."""
-        weeks, slots = np.divmod(np.round((_seconds(stamps) - self.phase) / self.step), round(_WEEK / self.step))
+        weeks, slots = np.divmod(
+            np.round((seconds_since_monday(stamps) - self.phase) / self.step), round(_WEEK / self.step)
+        )
         places = np.searchsorted(self._open, slots)
         return weeks * len(self._open) + places, self._open.take(places, mode="clip") == slots
 
@@ -68,5 +70,5 @@ class Opening:
         return max(1, round(seconds / _DAY * len(self._open) / days))
 
 
-def _seconds(stamps: pd.DatetimeIndex) -> np.ndarray:
+def seconds_since_monday(stamps: pd.DatetimeIndex) -> np.ndarray:
     return (stamps.tz_localize(None).to_numpy() - _MONDAY) / np.timedelta64(1, "s")

@@ -77,6 +77,11 @@ class Schema:
         """How a `Gridder` meets another rate."""
         return "state" if self.on_change else "hold" if self.holds else "causal" if self.causal else "filter"
 
+    def of_readings(self, totals: Sequence[int]) -> "Schema":
+        """For values as they are read, where the statistics of these running `totals` are of their increments."""
+        mean = [np.nan if place in totals else each for place, each in enumerate(self.mean)]
+        return replace(self, mean=mean) if totals else self
+
     def part(self, places: Sequence[int]) -> "Schema":
         """The schema of some channels, with enough to match and convert them."""
         channels, units = [self.channels[place] for place in places], [self.units[place] for place in places]

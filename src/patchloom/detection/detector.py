@@ -1,7 +1,10 @@
 """Alarms for whatever is unlike normal running."""
 
-from collections.abc import Sequence
+import hashlib
+import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
@@ -9,38 +12,47 @@ import numpy as np
 import pandas as pd
 from msgspec import structs
 
+from patchloom.data.labels import label_key
 from patchloom.data.lengths import Length
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
-from patchloom.detection.calibration import measure_normal
-from patchloom.detection.faults import normal_starts
+from patchloom.data.windows import Corpus
+from patchloom.detection.calibration import Normal, measure_normal, shared_threshold
+from patchloom.detection.faults import machines_in, normal_starts
 from patchloom.detection.layout import HELD_OUT, DetectorLayout
-from patchloom.detection.predictor import DetectorPredictor, DetectorState, new_network
+from patchloom.detection.members.snapshots import find_bursts
+from patchloom.detection.members.watchers import CYCLE, RELATION, SNAPSHOT, Watchers
+from patchloom.detection.predictor import DetectorPredictor, DetectorState, MachineState, new_network
 from patchloom.detection.thresholds import Tolerance
 from patchloom.detection.training import automatic_steps, train_next_patch
 from patchloom.detection.traits import MEMBERS
 from patchloom.devices import resolve_device
-from patchloom.errors import InputError
+from patchloom.errors import InputError, listed
 from patchloom.feedback import few_notes
 from patchloom.members.member import TRANSFORMER, member_names
 from patchloom.models.parallel import on_workers
 from patchloom.models.predictor import remember
 from patchloom.models.sensor import Learned, SensorModel
+from patchloom.nn.networks.next_patch import NextPatchTransformer
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.labelled.datasets import read_faults
 from patchloom.reading.options import ReadOptions
 from patchloom.reading.recordings import as_recordings
 from patchloom.reading.table import is_table
 from patchloom.store.paths import are_paths
+from patchloom.streaming.live import LiveStream
 from patchloom.streaming.opening import joined_rows
+
+_MEMBERS = [*MEMBERS, RELATION, CYCLE, SNAPSHOT]
 
 
 @dataclass(eq=False, repr=False)
 class AnomalyDetector(SensorModel[DetectorPredictor]):
-    """Learns normal running without labels, and scores each step's shape and level against it.
+    """Learns normal running without labels, and scores each step's level, shape, relations and cycle against it.
 
     Shape is the error of a causal transformer that predicts the next patch. `false_alarms` is a rate ("1/day") or a
-    share of the time (0.01), and `history` is how far back a token attends.
+    share of the time (0.01), and `history` is how far back a token attends. `group` is the column that names the
+    machine, and gives each its own normal.
 
     >>> signal = np.sin(np.arange(4000) / 5) + np.random.default_rng(0).normal(0, 0.1, 4000)
     >>> model = AnomalyDetector(rate=100, steps=30).fit(signal[:3000])
@@ -53,6 +65,7 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
 
     false_alarms: str | float = "auto"
     _: KW_ONLY
+    group: str | None = None
     history: Length = "auto"
     members: str | Sequence[str] = "auto"
     align: str = "native"
@@ -70,70 +83,152 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
 
     def describe(self) -> str:
         """The resolved lengths and the threshold, in words."""
-        return f"{self._fitted.state.layout.describe_lengths()}: alarms above a score of {self.threshold_:.3g}"
+        fleet = f", a normal for each of {len(self.machines_):,} machines" if self._fitted.state.machines else ""
+        return f"{self.predictor_.state.layout.describe()}{fleet}: alarms above a score of {self.threshold_:.3g}"
 
     def fit(self, X: Any, y: None = None) -> Self:
         """Train on normal running: a table, a file, a recording or a (channels, time) array, or a list of them.
 
-        Each counts up to its first labelled fault. The last quarter of that is held out of the network's training,
-        to set the threshold.
+        Each counts up to its first labelled fault. The threshold comes from stretches that each member did not
+        learn from.
         """
         if y is not None:
             raise InputError("an AnomalyDetector learns from normal running alone; pass no y")
         with self._fitting() as run:
-            members, device = member_names(self.members, list(MEMBERS)) or list(MEMBERS), resolve_device(self.device)
-            recordings, earlier = _normal_recordings(X, {"rate": self.rate}, {}), self.earlier()
-            if earlier is None:
-                schema = replace(Schema.of(recordings, self.align == "native"), causal=True)
-                schema.name_odd_ones(recordings)
-                layout = DetectorLayout.choose(self, schema, recordings, self.fixed_rpm or getattr(X, "rpm", None))
+            named, device = member_names(self.members, _MEMBERS), resolve_device(self.device)
+            recordings, labelling = _normal_recordings(X, {"rate": self.rate}, {"group": self.group})
+            if (earlier := self.earlier()) is None:
+                layout = self._layout(recordings, self.fixed_rpm or getattr(X, "rpm", None))
             else:
                 layout = self.inherit(earlier.state.layout, recordings)
-            tolerance, (layout, corpus) = self._tolerance(layout), layout.measured(recordings)
-            cuts, network = (np.diff(corpus.offsets) * (1 - HELD_OUT)).astype(np.int64), new_network(layout).to(device)
+            members = [SNAPSHOT] if layout.snapshots else named or _MEMBERS[:-1]
+            tolerance, machines = self._tolerance(layout), _measured(layout, recordings)
+            network = new_network(layout).to(device)
             if earlier is not None:
                 network.load_state_dict(earlier.network.state_dict())
-            if TRANSFORMER in members:
-                tokens = cuts.sum() * corpus.samples.shape[1] // network.shape.stride
-                steps = self.training_steps(automatic_steps(tokens))
-                network = train_next_patch(network, corpus, cuts, layout.scaling(device), steps, run)
-            normal = measure_normal(network.eval(), layout, corpus, cuts, tolerance, members)
-            seen = remember(layout, corpus.signals, earlier)
-            labelling = X.read_options if isinstance(X, Dataset) else {}
-            state = DetectorState(layout=layout, seen=seen, labelling=labelling, **normal._asdict())
-            self.predictor_ = DetectorPredictor(state, network)
+            cuts = {
+                name: (np.diff(corpus.offsets) * (1 - HELD_OUT)).astype(np.int64)
+                for name, (_, corpus) in machines.items()
+            }
+            signals = [signal for _, corpus in machines.values() for signal in corpus.signals]
+            if TRANSFORMER in members:  # each machine is scaled by its own normal, so that all look alike
+                together, ends = Corpus(signals), np.concatenate(list(cuts.values()))
+                together.samples = np.concatenate([own.scaling()(each.samples.T).T for own, each in machines.values()])
+                steps = automatic_steps(ends.sum() * together.samples.shape[1] // network.shape.stride)
+                network = train_next_patch(network, together, ends, self.training_steps(steps), run)
+            normals = {
+                name: measure_normal(network.eval(), *pair, cuts[name], tolerance, members, named is not None)
+                for name, pair in machines.items()
+            }
+            self.predictor_ = _predictor(network, normals, tolerance, remember(layout, signals, earlier), labelling)
         return self
 
-    def calibrate(self, normal: Any) -> Self:
-        """Adopt the normal running of another machine or operating point, in place of the old. Nothing is trained."""
-        state, network = self._fitted.state, self._fitted.network
-        tolerance = self._tolerance(state.layout)
-        layout, corpus = state.layout.measured(_normal_recordings(normal, self.predictor_.reading(), state.labelling))
-        cuts = np.zeros(len(corpus.signals), np.int64)
-        measured = measure_normal(network, layout, corpus, cuts, tolerance, list(state.members))
-        seen = remember(layout, corpus.signals, self.predictor_)
-        state = structs.replace(state, layout=layout, seen=seen, **measured._asdict())
+    def _layout(self, recordings: list[Recording], rpm: float | None) -> DetectorLayout:
+        schema = replace(Schema.of(recordings, self.align == "native"), causal=True)
+        schema.name_odd_ones(recordings)
+        if bursts := self.bursts_in(recordings):
+            length = round(bursts[0] * (schema.rate or 1) / (recordings[0].rate or schema.rate or 1))
+            return DetectorLayout.of_snapshots(replace(schema, slow=[]), length, bursts[1])
+        return DetectorLayout.choose(self, schema, recordings, rpm)
+
+    def bursts_in(self, recordings: list[Recording]) -> tuple[int, float | None] | None:
+        """If these are to be scored as snapshots: the samples in one, and the seconds between two if known."""
+        named = member_names(self.members, _MEMBERS)
+        if named and SNAPSHOT in named and len(named) > 1:
+            raise InputError("the member snapshot scores whole bursts, so it goes with no other member")
+        may_be = named == [SNAPSHOT] or (named is None and self.patch == self.stride == self.history == "auto")
+        return find_bursts(recordings, always=named is not None) if may_be else None
+
+    def calibrate(self, normal: Any, group: str | None = None, **options: Any) -> Self:
+        """Adopt the normal running of another machine or operating point, in place of the old. Nothing is trained.
+
+        With `group`, the column that names the machine, each machine gets a normal of its own, and a fleet keeps its
+        other machines. Options are those of `read`.
+        """
+        old, network = self._fitted.state, self._fitted.network
+        labelling = old.labelling | ({"group": group} if group else {})
+        if not old.machines and not group:
+            labelling.pop("group", None)
+        recordings = _normal_recordings(normal, self.predictor_.reading() | options, labelling)[0]
+        if old.machines and recordings[0].series is None:
+            raise InputError("the model has a normal for each machine; give the column that names this one as group")
+        tolerance, machines = (
+            self._tolerance(old.layout),
+            _measured(old.layout, recordings, bool(group or old.machines)),
+        )
+        named = member_names(self.members, _MEMBERS)
+        members = [SNAPSHOT] if old.layout.snapshots else named or _MEMBERS[:-1]
+        normals = {
+            name: measure_normal(
+                network, own, corpus, np.zeros(len(corpus.signals), np.int64), tolerance, members, bool(named)
+            )
+            for name, (own, corpus) in machines.items()
+        }
+        signals = [signal for _, corpus in machines.values() for signal in corpus.signals]
+        state = _predictor(network, normals, tolerance, remember(old.layout, signals, self.predictor_), labelling).state
+        if kept := {name: each for name, each in old.machines.items() if name not in state.machines}:
+            # Their scores are on the same scale, and the threshold must stay right for them too.
+            moved = np.log(tolerance.per_step / (old.per_step or tolerance.per_step))
+            fleet = {"machines": kept | state.machines, "members": old.members | state.members}
+            state = structs.replace(state, threshold=float(max(state.threshold, old.threshold - moved)), **fleet)
         self.predictor_ = DetectorPredictor(state, network)
         return self
 
     def _tolerance(self, layout: DetectorLayout) -> Tolerance:
-        rate = layout.schema.rate
-        return Tolerance.parse(self.false_alarms, layout.architecture.stride / rate if rate else None)
+        return Tolerance.parse(self.false_alarms, layout.step_seconds)
+
+    @property
+    def machines_(self) -> list[str]:
+        """Those that have a normal of their own; empty unless the model is a fleet's."""
+        return list(self.predictor_.state.machines)
+
+    def for_machine(self, machine: Any) -> Self:
+        """A detector with only this machine's normal: for arrays, streams, and files that do not name it."""
+        if not self._fitted.state.machines:
+            raise InputError(
+                "the model has one normal for all; fit or calibrate it with group for one for each machine"
+            )
+        own, other = self.predictor_.of_machine(machine), copy(self)
+        identity = hashlib.sha256(f"{self.identity()} {label_key(machine)}".encode()).hexdigest()
+        other.predictor_ = replace(own, saved_identity=identity)
+        return other
+
+    def stream(
+        self, count: int | None = None, *, state: str | os.PathLike[str] | None = None, **options: Any
+    ) -> LiveStream:
+        """Start a live stream, or go on from the file `state`. Options are those of `read`.
+
+        With `count`, that many streams run in step as one batch, and a chunk is (streams, channels, time).
+        """
+        if machines := self._fitted.state.machines:
+            raise InputError(f"a stream is of one machine; name which of {listed(machines, 6)} it is")
+        return self._open_stream(
+            self.predictor_.scan_plan(), self.predictor_.state.layout.level_schema, count, state, **options
+        )
+
+    def _of_each_machine(self, data: Any, rows_of: Callable[[Any], pd.DataFrame], **options: Any) -> pd.DataFrame:
+        """For a fleet, with each row's machine in a last column."""
+        predictor = self._fitted
+        tables = [(each, rows_of(each)) for each in predictor.machines_in(data, **options)]
+        if not predictor.state.machines:
+            return tables[0][1]
+        column = predictor.state.labelling.get("group", "group")
+        return joined_rows(rows.assign(**{column: each.series}) for each, rows in tables)
 
     def annotate(self, recording: Any) -> pd.DataFrame:
         """A row for each whole step: `start`, `end`, `score`, `alarm`, and the `channel` that scored highest.
 
-        `score` is the larger of `level` and `shape`, and alarms too where `sensor` is "dead" or "stuck". `present` is
+        `score` is the highest of the members' columns, and alarms too where `sensor` is "dead" or "stuck". `present` is
         the share of the step's samples that hold data.
         """
-        return joined_rows(self._fitted.tables(recording))
+        return self._of_each_machine(recording, lambda each: joined_rows(self.predictor_.tables(each)))
 
     def alarms(self, recording: Any, **options: Any) -> pd.DataFrame:
-        """A row for each event: `start`, `end`, peak `score`, its `kind`, and each channel's share of it.
+        """A row for each event: `start`, `end`, peak `score`, its `kind`, and the channels behind it.
 
         Options are those of `read`.
         """
-        return self._fitted.alarms(recording, **options)
+        return self._of_each_machine(recording, lambda each: self.predictor_.alarms(each, **options), **options)
 
     def anomaly_score(self, X: Any, executor: Executor | None = None) -> Any:
         """For each sample, in time order, the score of the step that holds it; NaN where that step has no data.
@@ -146,7 +241,10 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
             with few_notes():
                 scores = [self.anomaly_score(case) for case in X]
             return np.array(scores) if isinstance(X, np.ndarray) else scores
-        return self._fitted.sample_scores(X).scores
+        first, *others = self._fitted.machines_in(X)
+        if others:
+            raise InputError(f"the data holds {len(others) + 1:,} machines; give the rows of one, or use annotate")
+        return self.predictor_.sample_scores(first).of("score")
 
     def predict(self, X: Any, executor: Executor | None = None) -> Any:
         """For each sample, True if its score is over `threshold_`, or if it has none: no data is never normal."""
@@ -154,14 +252,61 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
         return [~(case <= threshold) for case in scores] if isinstance(scores, list) else ~(scores <= threshold)
 
 
-def _normal_recordings(data: Any, options: dict[str, Any], labelling: dict[str, Any]) -> list[Recording]:
-    """Files and tables are read as `fit detect` reads them, so that what they label as a fault is not learned."""
+def _normal_recordings(
+    data: Any, options: dict[str, Any], labelling: dict[str, Any]
+) -> tuple[list[Recording], dict[str, Any]]:
+    """Files and tables are read as `fit detect` reads them, so that what they label as a fault is not learned.
+
+    Also returns how their labels and groups were found.
+    """
     if isinstance(data, list | tuple) and not are_paths(data) and any(map(is_table, data)):
         with few_notes():
-            return [recording for item in data for recording in _normal_recordings(item, options, labelling)]
+            parts = [_normal_recordings(item, options, labelling) for item in data]
+        return [recording for recordings, _ in parts for recording in recordings], parts[0][1]
     if are_paths(data) or is_table(data):
-        data = read_faults(data, labelling.get("label"), labelled=False, **options)
-    if isinstance(data, Dataset):
-        lengths = normal_starts(data, labelling.get("normal"))
-        data = [recording.head(length) for recording, length in zip(data.recordings, lengths, strict=True) if length]
-    return as_recordings(data, ReadOptions(**options))
+        data = read_faults(data, labelling.get("label"), labelling.get("group"), labelled=False, **options)
+    if not isinstance(data, Dataset):
+        return as_recordings(data, ReadOptions(**options)), {}
+    found = data.read_options | ({"group": labelling["group"]} if labelling.get("group") else {})
+    recordings, lengths = (
+        machines_in(data) if "group" in found else data.recordings,
+        normal_starts(data, labelling.get("normal")),
+    )
+    heads = [recording.head(length) for recording, length in zip(recordings, lengths, strict=True) if length]
+    return as_recordings(heads, ReadOptions(**options)), found
+
+
+def _measured(
+    layout: DetectorLayout, recordings: list[Recording], named: bool = False
+) -> dict[str | None, tuple[DetectorLayout, Corpus]]:
+    """Each machine's layout and normal samples, under None if there is no fleet. One machine makes one if `named`."""
+    machines: dict[str | None, list[Recording]] = {}
+    for recording in recordings:
+        machines.setdefault(None if recording.series is None else label_key(recording.series), []).append(recording)
+    if None in machines or (len(machines) == 1 and not named):
+        return {None: layout.measured(recordings)}
+    measured = {}
+    with few_notes():
+        for name, own in machines.items():
+            try:
+                measured[name] = layout.measured(own)
+            except InputError as error:
+                raise InputError(f"for machine {name}, {error}") from error
+    return measured
+
+
+def _predictor(
+    network: NextPatchTransformer,
+    normals: dict[str | None, Normal],
+    tolerance: Tolerance,
+    seen: dict[str, int],
+    labelling: dict[str, Any],
+) -> DetectorPredictor:
+    threshold, supported, members = shared_threshold(list(normals.values()), tolerance)
+    machines = {name: MachineState(*normal[:4]) for name, normal in normals.items() if name is not None}
+    first = MachineState(*next(iter(normals.values()))[:4])
+    own = first._replace(profile=None, watchers=Watchers(), baseline=None) if machines else first
+    settings: dict[str, Any] = {"threshold": threshold, "supported": supported, "per_step": tolerance.per_step}
+    return DetectorPredictor(
+        DetectorState(members, seen, labelling, machines=machines, **own._asdict(), **settings), network
+    )

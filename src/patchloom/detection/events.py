@@ -8,10 +8,11 @@ import pandas as pd
 from patchloom.data.watch import STATES
 
 CALM_STEPS = 8  # this many steps with no alarm end an event
+_NAMED = 3  # channels of an event
 STOPPED_SCORE = 2  # a step with a dead or stuck sensor scores at least this many times the threshold
 
 
-def events(steps: pd.DataFrame, channels: Sequence[str], threshold: float) -> pd.DataFrame:
+def events(steps: pd.DataFrame, channels: Sequence[str], kinds: Sequence[str], threshold: float) -> pd.DataFrame:
     """From steps that are indexed by number, with a score and a state for each channel, to a row for each event.
 
     A sensor that stops is an event of its own, so that it hides no later fault of the machine.
@@ -19,7 +20,7 @@ def events(steps: pd.DataFrame, channels: Sequence[str], threshold: float) -> pd
     scores, states = (steps[[f"{kind}_{name}" for name in channels]].to_numpy() for kind in ("score", "state"))
     working = np.where(states > 0, 0, scores)
     alarming = working.max(1, initial=0) > threshold
-    table = _deviations(steps[alarming], working[alarming], channels, threshold)
+    table = _deviations(steps[alarming], working[alarming], channels, kinds, threshold)
     stops = []
     for place in np.flatnonzero(states.any(0)).tolist():
         for state in set(states[:, place]) - {0}:
@@ -46,14 +47,18 @@ def _bounds(numbers: pd.Index, calm: int) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(begins), np.flatnonzero(np.roll(begins, -1))
 
 
-def _deviations(steps: pd.DataFrame, scores: np.ndarray, channels: Sequence[str], threshold: float) -> pd.DataFrame:
+def _deviations(
+    steps: pd.DataFrame, scores: np.ndarray, channels: Sequence[str], kinds: Sequence[str], threshold: float
+) -> pd.DataFrame:
     first, last = _bounds(steps.index, CALM_STEPS)
-    level, shape = np.maximum.reduceat(steps[["level", "shape"]].to_numpy(), first).T
+    members = np.maximum.reduceat(steps[kinds].to_numpy(), first)
+    # A level that alarms is the plainest thing to say, though the other members see it too.
+    level, shape = members[:, :2].T
+    kind = np.where((level > threshold) & (level >= shape), "level", np.array(kinds)[members.argmax(1)])
     peaks = np.maximum.reduceat(scores, first)
     # Every channel scores a little all the time, so only what stands well above that is shared out.
     totals = np.add.reduceat((scores - threshold / 2).clip(min=0), first)
-    kind, shares = np.where(level >= shape, "level", "shape"), totals / totals.sum(1, keepdims=True)
-    return _rows(steps, first, last, peaks.max(1), kind, channels, shares)
+    return _rows(steps, first, last, peaks.max(1), kind, channels, totals / totals.sum(1, keepdims=True))
 
 
 def _rows(
@@ -68,6 +73,24 @@ def _rows(
     """`first` and `last` are places among the steps. The columns of those names hold the steps' numbers."""
     shares = np.broadcast_to(shares, (len(first), len(channels)))
     table = {"start": steps["start"].array[first], "end": steps["end"].array[last], "score": score, "kind": kind}
-    table |= {"channel": np.array(channels)[shares.argmax(1)]}
+    ranks = np.argsort(-shares, 1, kind="stable")[:, :_NAMED]
+    table |= {"channel": np.array(channels)[ranks[:, 0]]}
     table |= {f"share_{name}": share for name, share in zip(channels, shares.T, strict=True)}
+    score, value, expected, spread = (
+        steps[[f"{column}_{name}" for name in channels]].to_numpy(float)
+        for column in ("score", "value", "expected", "spread")
+    )
+    for rank, place in enumerate(ranks.T):
+        # Each channel's values are those of the step at which it scored highest.
+        rows = [
+            start + score[start : end + 1, own].argmax() for start, end, own in zip(first, last, place, strict=True)
+        ]
+        counts, suffix = shares[np.arange(len(place)), place] > 0, f"_{rank + 1}" * (rank > 0)
+        at = np.array(rows, np.int64), place
+        table[f"channel{suffix}"] = pd.array(np.where(counts, np.array(channels)[place], None), "str")
+        table[f"measure{suffix}"] = pd.array(np.where(counts, np.where(spread[at], "std", "mean"), None), "str")
+        table |= {
+            f"{name}{suffix}": np.where(counts, each[at], np.nan)
+            for name, each in (("value", value), ("expected", expected))
+        }
     return pd.DataFrame(table | {"first": steps.index[first], "last": steps.index[last]})

@@ -1,12 +1,14 @@
 """Which parts of a detector's data are labelled as faults."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from patchloom.data.labels import label_key, label_runs, one_per_case
+from patchloom.data.recording import Recording
 from patchloom.errors import InputError, listed
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.labelled.datasets import as_dataset, read_dataset, read_faults
@@ -35,6 +37,14 @@ def with_faults(data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Data
             f"y needs a label for each of the {listed(lengths)} samples, but has {listed(map(len, labels))}"
         )
     return Dataset(recordings, [label_runs(pd.Series(part)) for part in labels], groups)
+
+
+def machines_in(data: Dataset) -> list[Recording]:
+    """Its recordings, each with its group as `series`."""
+    groups = data.segments.drop_duplicates("recording").set_index("recording")["group"].dropna()
+    return [
+        replace(each, series=groups[index]) if index in groups else each for index, each in enumerate(data.recordings)
+    ]
 
 
 def faulty(data: Dataset, normal: Sequence[Any] | None = None) -> np.ndarray:

@@ -1,22 +1,22 @@
 """A detector's score against known faults."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from patchloom.data.lengths import SECONDS
 from patchloom.detection.events import CALM_STEPS
-from patchloom.detection.faults import truths
+from patchloom.detection.faults import machines_in, truths
 from patchloom.detection.predictor import DetectorPredictor
+from patchloom.detection.timeline import pictures
 from patchloom.errors import InputError
+from patchloom.members.member import TRANSFORMER
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.scoring.evaluation import Evaluation, trained_on_note
-from patchloom.scoring.plots import Picture, panels
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+_BASELINE, _ALWAYS = "Hotelling's T²", "always alarm"
 
 
 def runs(flags: np.ndarray, bridge: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -31,11 +31,13 @@ def score_alarms(
 ) -> Evaluation:
     """Scores sample by sample, from the rows `starts` on. Only `events_caught` counts one hit for a whole fault."""
     layout, threshold = model.state.layout, model.state.threshold
+    columns = {f"{name} alone": "shape" if name == TRANSFORMER else name for name in model.state.members}
     tallies, timelines, trained_on, unseen = [], [], 0, 0
-    groups = data.segments.drop_duplicates("recording").set_index("recording")["group"]
-    for index, (recording, truth) in enumerate(zip(data.recordings, truths(data, normal), strict=True)):
-        scores, step, seen = model.sample_scores(recording)
-        recording = recording.with_rate(layout.schema.rate)
+    for index, (recording, truth) in enumerate(zip(machines_in(data), truths(data, normal), strict=True)):
+        if starts and starts[index] >= len(recording):
+            continue
+        scored = model.sample_scores(recording)
+        scores, step, recording = scored.of("score"), scored.step, recording.with_rate(layout.schema.rate)
         # A fault during which the logger gave nothing is missed.
         tested = np.arange(len(scores)) >= (starts[index] if starts else 0)
         rows = np.flatnonzero((~np.isnan(scores) | truth) & tested)
@@ -43,32 +45,52 @@ def score_alarms(
         seconds, rate = recording.main.seconds(rows), recording.rate or 1.0
         # An alarm is known once the last sample of its step is in.
         known = seconds[np.searchsorted(step[rows], step[rows], "right") - 1]
-        bridge = CALM_STEPS * round(layout.architecture.stride * rate / (layout.schema.rate or rate))
-        for name, alarm in (("model", scores[rows] > threshold), ("baseline", np.ones(len(rows), bool))):
-            tally = _tally(truth[rows], alarm, seconds, known if name == "model" else seconds, bridge)
-            tally |= {"who": name, "group": groups.get(index), "normal_time": (~truth[rows]).sum() / rate}
-            tallies.append(tally)
+        per_step = round(layout.architecture.stride * rate / (layout.schema.rate or rate))
+        alarms = {
+            "model": scores > threshold,
+            _BASELINE: model.baseline_alarms(scored.signal),
+            _ALWAYS: np.ones_like(truth),
+        }
+        alarms |= {title: scored.of(column) > threshold for title, column in columns.items() if len(columns) > 1}
+        # Between snapshots, time passes that has no samples.
+        normal_time = (~truth[rows]).sum() / per_step * (layout.step_seconds or np.nan)
+        for name, alarm in alarms.items():
+            if alarm is not None:
+                when = seconds if name in (_BASELINE, _ALWAYS) else known
+                tally = _tally(truth[rows], alarm[rows], seconds, when, CALM_STEPS * per_step)
+                about = {"who": name, "group": recording.series, "path": recording.source, "normal_time": normal_time}
+                tallies.append(tally | about)
         if len(rows):  # the highest of each stretch, so that no alarm is lost from the picture
             firsts = np.arange(0, len(rows), 1 + len(rows) // 2000)
-            peaks = {"score": np.fmax.reduceat(scores[rows], firsts)}
-            peaks["fault"] = np.maximum.reduceat(truth[rows], firsts)
-            timelines.append(pd.DataFrame({"path": recording.source, "seconds": seconds[firsts], **peaks}))
-        trained_on += seen and starts is None
+            firsts = np.flatnonzero(np.diff(step[rows], prepend=-1)) if layout.snapshots else firsts
+            peaks = {"score": np.fmax.reduceat(scores[rows], firsts), "fault": np.maximum.reduceat(truth[rows], firsts)}
+            times = {"seconds": seconds[firsts], "time": seconds[firsts]}
+            times |= {"time": recording.clock.stamps(seconds[firsts])} if recording.clock.origin is not None else {}
+            timelines.append(pd.DataFrame({"path": recording.source, **times, **peaks}))
+        trained_on += starts is None and model.count_seen([scored.signal])
 
-    table = pd.DataFrame(tallies)
-    ours, timed = table[table["who"] == "model"], layout.schema.rate is not None
-    count = int(ours[["hit", "missed", "false", "calm"]].to_numpy().sum())
-    if not count:
+    table, timed = pd.DataFrame(tallies), layout.step_seconds is not None
+    if not len(table) or not (
+        count := int(table.query("who == 'model'")[["hit", "missed", "false", "calm"]].sum().sum())
+    ):
         raise InputError("the data holds no values to score")
-    baseline = _scores(table[table["who"] == "baseline"], timed) | ({"false_alarms_a_day": np.nan} if timed else {})
-    result = Evaluation(_scores(ours, timed), "always alarm", baseline, count, "samples")
+    ours, others = (
+        table[table["who"] == "model"],
+        {who: _scores(rows, timed) for who, rows in table.groupby("who", sort=False)},
+    )
+    others[_ALWAYS] |= {"false_alarms_a_day": np.nan} if timed else {}
+    baseline = _BASELINE if (table["who"] == _BASELINE).sum() == len(ours) else _ALWAYS
+    result = Evaluation(others.pop("model"), baseline, others.pop(baseline), count, "samples", others=others)
     result.details = pd.concat(timelines, ignore_index=True).assign(threshold=threshold)
-    result.pictures = [Picture("Alarm timeline", _timeline)]
+    result.pictures = pictures(result.details, layout.snapshots)
     if ours["group"].notna().any():
         by_group = {group: _scores(rows, timed) for group, rows in ours.groupby("group")}
         result.per_group = pd.DataFrame.from_dict(by_group, orient="index").rename_axis("group")
+    if 1 < len(ours) != ours["group"].nunique():
+        by_file = {path: _scores(rows, timed) for path, rows in ours.groupby("path", sort=False)}
+        result.per_file = pd.DataFrame.from_dict(by_file, orient="index").rename_axis("path").dropna(axis=1, how="all")
     if faults := ours["events"].sum():
-        unit = "seconds" if timed else "samples"
+        unit = "seconds" if layout.schema.rate else "samples"
         caught = f"{sum(map(len, ours['delays'])):,} of {faults:,} faults caught"
         result.notes.append(f"delay is the median over the {caught}, in {unit}; below 0 it is lead time")
     else:
@@ -121,15 +143,3 @@ def _caught_by_chance(lengths: np.ndarray, total: pd.Series) -> float:
     if not len(lengths) or not (normal := total["false"] + total["calm"]):
         return np.nan
     return float(np.mean(1 - total["calm"] / normal * np.exp(-total["false_events"] * lengths / normal)))
-
-
-def _timeline(figure: "Figure", scores: pd.DataFrame) -> None:
-    for axes, rows in panels(figure, scores, "path"):
-        axes.plot(rows["seconds"], rows["score"], linewidth=0.8, label="score")
-        axes.axhline(rows["threshold"].iloc[0], color="C3", linewidth=0.8, label="threshold")
-        shading = {"color": "C1", "alpha": 0.25, "transform": axes.get_xaxis_transform()}
-        axes.fill_between(rows["seconds"], 0, 1, rows["fault"], label="labelled fault", **shading)
-        axes.set_yscale("symlog", linthresh=rows["threshold"].iloc[0])
-        axes.set_ylim(bottom=0)
-        axes.yaxis.set_major_formatter("{x:g}")
-    axes.set_xlabel("seconds, or samples where there is no rate")

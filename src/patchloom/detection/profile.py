@@ -6,16 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from patchloom.detection.members.base import EDGE_SCORE, GAUSSIAN_EDGE, GAUSSIAN_TAIL, UNWATCHED, tail_score
 from patchloom.detection.traits import AMPLITUDE, LEVEL, PEAK_ERROR, SHAPE, smoothed
 from patchloom.runtime.scanning import Memory
 
 _SPANS = (8, 16, 32, 64)  # steps. The longer ones are for a level or amplitude that swings in a slow cycle.
 _LASTING = 32  # steps. Each error is also averaged over this many, for faint faults, if the data holds 8 such spans.
-_EDGE_SCORE = 3.0  # -ln of the 5% of normal values that lie beyond the edge
-_GAUSSIAN_EDGE, _GAUSSIAN_TAIL = 1.96, 1 / 5.2  # the edge in standard deviations; the mean excess beyond it, in edges
 # The least edges of the level, the amplitude, the peak error, the wave error and a band, however clean the signal.
 _LEAST_EDGES = (0.05, 0.02, 0.2, 0.02, 0.05)
-_UNWATCHED = 1e30
 _FOLLOW_EVERY = 16  # steps
 
 
@@ -66,21 +64,21 @@ class Profile:
             span[:, PEAK_ERROR], span[:, plain:] = 1, _LASTING
             cost = np.stack([std_of(*means(np.full((channels, SHAPE), length), SHAPE)) for length in _SPANS])
             for index, length in enumerate(_SPANS):  # averaging noise alone gains the root of the span
-                cost[index] = np.fmax(cost[index], floor[:SHAPE] / _GAUSSIAN_EDGE) * length**0.5 * 1.3**index
+                cost[index] = np.fmax(cost[index], floor[:SHAPE] / GAUSSIAN_EDGE) * length**0.5 * 1.3**index
                 cost[index][(known[:, :SHAPE] < 30 * length) & (index > 0)] = np.inf
             span[:, : AMPLITUDE + 1] = np.array(_SPANS)[cost.argmin(0)]
 
             mean, unknown = means(span)
-            std = np.fmax(std_of(mean, unknown), floor / _GAUSSIAN_EDGE)
+            std = np.fmax(std_of(mean, unknown), floor / GAUSSIAN_EDGE)
             looseness = np.fmax(step_std / std - 1, 0)
             deviation = np.abs(mean - centre[:, None]) / (1 + looseness[:, None] * unknown)
             edge = np.fmax(np.nanquantile(deviation, 0.95, axis=1), floor)
             # Errors are measured on the held-out part alone, whose few means may by chance lie close together.
-            edge[:, SHAPE:] = np.fmax(edge, _GAUSSIAN_EDGE * step_std / span**0.5 * (known < 30 * span))[:, SHAPE:]
+            edge[:, SHAPE:] = np.fmax(edge, GAUSSIAN_EDGE * step_std / span**0.5 * (known < 30 * span))[:, SHAPE:]
             excess = deviation - edge[:, None]
-            tail = np.fmax(np.nanmean(np.where(excess > 0, excess, np.nan), 1), edge * _GAUSSIAN_TAIL)
+            tail = np.fmax(np.nanmean(np.where(excess > 0, excess, np.nan), 1), edge * GAUSSIAN_TAIL)
             inflation = np.sqrt(1 + 4 * span / known)
-            edge, tail = (np.where(known >= 8, bound * inflation, _UNWATCHED) for bound in (edge, tail))
+            edge, tail = (np.where(known >= 8, bound * inflation, UNWATCHED) for bound in (edge, tail))
             slew, leeway, certain = _drift(max(recordings, key=lambda recording: recording.shape[3])[:, 0, :, :, LEVEL])
             smooth = np.nan_to_num(np.minimum(std / step_std, 1)[:, LEVEL] ** 2)
         # A smooth, drifting level shows only a few of its swings in training, so it gets more room. A noisy one is
@@ -88,7 +86,7 @@ class Profile:
         tail[:, LEVEL] *= 1 + 2 * smooth**6 * certain
         slew *= smooth
         # Where the drift may be chance, following it for ever would hide slow wear.
-        reach = np.where(certain, _UNWATCHED, 3 * edge[:, LEVEL])
+        reach = np.where(certain, UNWATCHED, 3 * edge[:, LEVEL])
         return cls(span, np.nan_to_num(centre), edge, tail, looseness, slew, reach, leeway)
 
     def __post_init__(self) -> None:
@@ -99,17 +97,26 @@ class Profile:
         if not 1 <= self.span.min() <= self.span.max() <= _SPANS[-1]:
             raise ValueError("its profile has an impossible span")
 
-    def scores(self, weighted: np.ndarray, memory: Memory, threshold: float) -> np.ndarray:
-        """(streams, channels, steps, traits); 0 where a trait is unknown."""
+    @property
+    def drifts(self) -> np.ndarray:
+        """The channels whose level drifted beyond chance."""
+        return (self.reach >= UNWATCHED) & (self.slew > 0)
+
+    def scores(
+        self, weighted: np.ndarray, memory: Memory, threshold: float, baselines: list[np.ndarray] | None = None
+    ) -> np.ndarray:
+        """(streams, channels, steps, traits); 0 where a trait is unknown. `baselines` is given any that drift."""
         lasting = self.span.shape[1] > weighted.shape[-1]
         mean, unknown = smoothed(_with_errors_twice(weighted) if lasting else weighted, self.span, memory)
         offset, widening = mean - self.centre[:, None], 1 + self.looseness[:, None] * unknown
         stale = self._stale(weighted, offset)
         if self.slew.any():
-            offset[..., LEVEL] = self._from_baseline(offset[..., LEVEL], widening[..., LEVEL], memory, threshold)
-        deviation, edge = np.fmax((np.abs(offset) - stale) / widening, 0), self.edge[:, None]
-        in_tail = (deviation - edge) / self.tail[:, None] + _EDGE_SCORE
-        return np.where(deviation > edge, in_tail, deviation * (_EDGE_SCORE / edge))
+            offset[..., LEVEL], followed = self._from_baseline(
+                offset[..., LEVEL], widening[..., LEVEL], memory, threshold
+            )
+            if baselines is not None:
+                baselines.append(followed)
+        return tail_score(np.fmax((np.abs(offset) - stale) / widening, 0), self.edge[:, None], self.tail[:, None])
 
     def _stale(self, weighted: np.ndarray, offset: np.ndarray) -> np.ndarray:
         """The part of a mean's offset that newer steps no longer show, so that an alarm ends with its cause.
@@ -124,18 +131,21 @@ class Profile:
         scatter = np.concatenate([of_one_step, self.edge[:, SHAPE : newer.shape[-1]]], -1)
         if offset.shape != newer.shape:
             newer, scatter = _with_errors_twice(newer), _with_errors_twice(scatter)
-        return np.fmax((offset - newer) * np.sign(offset) - scatter[:, None] / _GAUSSIAN_EDGE, 0)
+        return np.fmax((offset - newer) * np.sign(offset) - scatter[:, None] / GAUSSIAN_EDGE, 0)
 
-    def _from_baseline(self, level: np.ndarray, widening: np.ndarray, memory: Memory, threshold: float) -> np.ndarray:
-        """The distance from a baseline that follows a drifting level: slowly, and never while that level alarms."""
+    def _from_baseline(
+        self, level: np.ndarray, widening: np.ndarray, memory: Memory, threshold: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The distance from a baseline, and that baseline. It follows a drift slowly, and never during an alarm."""
         shape, arrays = level.shape[:2], memory.arrays
         baseline, calm = arrays.get("baseline", np.zeros(shape)), arrays.get("calm", np.ones(shape, bool))
         leeway, done = arrays.get("leeway", self.leeway + np.zeros(shape)), int(arrays.get("phase", 0))
-        limit = self.edge[:, LEVEL] + (threshold - _EDGE_SCORE) * self.tail[:, LEVEL]
-        distance = np.empty_like(level)
+        limit = self.edge[:, LEVEL] + (threshold - EDGE_SCORE) * self.tail[:, LEVEL]
+        distance, followed = np.empty((2, *level.shape))
         for end in range(_FOLLOW_EVERY - done, level.shape[-1] + _FOLLOW_EVERY, _FOLLOW_EVERY):
             block = slice(max(0, end - _FOLLOW_EVERY), end)
             distance[..., block] = np.maximum(np.abs(level[..., block] - baseline[..., None]) - leeway[..., None], 0)
+            followed[..., block] = baseline[..., None]
             if end <= level.shape[-1]:
                 known = ~np.isnan(level[..., end - 1])
                 calm = np.where(known, distance[..., end - 1] <= limit * widening[..., end - 1], calm)
@@ -145,7 +155,7 @@ class Profile:
                 leeway = np.where(calm, self.leeway * ~known, leeway)
         phase = np.array((done + level.shape[-1]) % _FOLLOW_EVERY)
         arrays |= {"baseline": baseline, "calm": calm, "leeway": leeway, "phase": phase}
-        return distance
+        return distance, followed
 
 
 def std_of_steps(recordings: Sequence[np.ndarray]) -> np.ndarray:

@@ -36,7 +36,9 @@ class Tolerance:
                 "of the time between 0 and 1 (0.01)"
             )
         if step_seconds is None:
-            raise InputError(f"false_alarms is {false_alarms!r}, but the data has no sampling rate: give rate in Hz")
+            raise InputError(
+                f"false_alarms is {false_alarms!r}, but the data has no sampling rate, or its snapshots no dates: give rate in Hz, or a share such as 0.01"
+            )
         return cls(number * step_seconds / period, None, step_seconds)
 
     def threshold(self, scores: np.ndarray, chances: float) -> tuple[float, bool]:

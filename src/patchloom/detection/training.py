@@ -1,7 +1,5 @@
 """Training the network to predict the next patch of normal running."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,11 +25,10 @@ def train_next_patch(
     network: NextPatchTransformer,
     corpus: Corpus,
     cuts: np.ndarray,
-    scaled: Callable[[np.ndarray, np.ndarray], Tensor],
     steps: int,
     run: Run,
 ) -> NextPatchTransformer:
-    """Train on each signal up to its cut. `scaled` takes (B, C, L) samples and their (B, C) channels to the input."""
+    """Train on each signal up to its cut. The samples are scaled already."""
     stride, patch, channels, random = network.shape.stride, network.shape.patch, corpus.samples.shape[1], run.random
 
     def sequences(tokens: int, room: float) -> Windows:
@@ -57,7 +54,7 @@ def train_next_patch(
             start, length = random.integers(windows.length, size=(count, 1, 1)), random.integers(1, 6 * stride)
             place = np.arange(windows.length) - start
             batch = np.where((place >= 0) & (place < length), np.nan, batch)
-        x = scaled(batch, source)
+        x = torch.from_numpy(np.ascontiguousarray(batch, np.float64)).to(network.taper.device)
         error = network(x, source=torch.from_numpy(source).to(x.device).unsqueeze(-1)).error[:, :, 1:]
         loss = functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="none")
         return loss[..., :patch].mean() + loss[..., patch:].mean()

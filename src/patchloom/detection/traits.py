@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from patchloom.devices import few_threads
 from patchloom.members.member import TRANSFORMER
@@ -26,12 +25,12 @@ class Traits(NamedTuple):
     warming_up: np.ndarray  # (streams, steps)
 
 
-def traits_of(network: NextPatchTransformer, x: Tensor, memory: Memory) -> Traits:
+def traits_of(network: NextPatchTransformer, samples: np.ndarray, memory: Memory) -> Traits:
     """Amplitudes enter as square roots, which makes a fall to nothing as plain as a rise."""
     config, patch = network.encoder.config, network.shape.patch
     small = config.width <= 64 and (config.band or 0) <= 256  # then more threads gain nothing, and stall on a busy core
     with torch.inference_mode(), few_threads(1 if small else None):
-        surprise = network(x, memory.cache)
+        surprise = network(torch.from_numpy(samples).to(network.taper.device), memory.cache)
     error = surprise.error.cpu().numpy()
     share, mean, variance = (moment.cpu().numpy()[..., 0] for moment in surprise.moments)
     weighted = np.empty((2, *share.shape, WAVE_ERROR + 1 + error.shape[-1] - patch))

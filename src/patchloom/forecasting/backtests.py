@@ -9,8 +9,8 @@ import pandas as pd
 from patchloom.data.recording import Recording
 from patchloom.data.windows import Windows, columns_of
 from patchloom.errors import InputError
+from patchloom.features.seasons import seasonal_naive
 from patchloom.forecasting.engine import Engine, Replay
-from patchloom.forecasting.seasons import seasonal_naive
 from patchloom.forecasting.traits import Traits, as_totals
 from patchloom.scoring.evaluation import Evaluation
 from patchloom.scoring.plots import INK, Picture, panels

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pandas as pd
 
 from patchloom.errors import InputError, listed
+from patchloom.features.readings import increments
 from patchloom.forecasting.forecasts import read_series
-from patchloom.forecasting.traits import as_totals, increments
+from patchloom.forecasting.traits import as_totals
 from patchloom.models.job import ExportPlan, Request
 from patchloom.models.sensor_job import SensorJob, with_path
 from patchloom.reading.recordings import last_piece, read_joined

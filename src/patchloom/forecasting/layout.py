@@ -60,11 +60,7 @@ class ForecastLayout(Layout, frozen=True, kw_only=True):
 
     @property
     def level_schema(self) -> Schema:
-        """For the values as they are read: the statistics of a running total are of its increments."""
-        if not self.traits.totals:
-            return self.schema
-        mean = [np.nan if place in self.traits.totals else each for place, each in enumerate(self.schema.mean)]
-        return replace(self.schema, mean=mean)
+        return self.schema.of_readings(self.traits.totals)
 
     def fingerprint(self, signal: Signal) -> str:
         return super().fingerprint(replace(signal, values=signal.values[:, : self.fingerprinted]))

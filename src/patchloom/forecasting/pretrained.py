@@ -13,6 +13,7 @@ from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus
 from patchloom.errors import InputError, check_memory, listed
+from patchloom.features.seasons import best_season
 from patchloom.feedback import collected_notes
 from patchloom.forecasting.backbones import Backbone, Chronos2Backbone, open_backbone
 from patchloom.forecasting.covariates.calendars import cycles_of
@@ -20,7 +21,6 @@ from patchloom.forecasting.covariates.roles import ChannelRoles
 from patchloom.forecasting.engine import Engine
 from patchloom.forecasting.forecasts import Forecasts, first_reading, on_clocks, read_series
 from patchloom.forecasting.layout import ForecastLayout, horizon_of, screened
-from patchloom.forecasting.seasons import best_season
 from patchloom.forecasting.traits import Traits
 from patchloom.models.layout import Architecture
 from patchloom.reading.options import ReadOptions

@@ -16,6 +16,7 @@ from patchloom.data.windows import Corpus, Windows, columns_of
 from patchloom.devices import resolve_device
 from patchloom.errors import InputError, check_memory
 from patchloom.features.periods import dominant_periods, patch_for
+from patchloom.features.seasons import best_season, likely_seasons
 from patchloom.feedback import few_notes
 from patchloom.forecasting.backbones import Backbone
 from patchloom.forecasting.covariates.calendars import cycles_of
@@ -28,7 +29,6 @@ from patchloom.forecasting.members.intervals import measure_intervals
 from patchloom.forecasting.members.network import network_for
 from patchloom.forecasting.members.smoothing import best_cycle, context_for
 from patchloom.forecasting.predictor import BACKBONE, MEMBERS, BackboneState, ForecastPredictor, ForecastState
-from patchloom.forecasting.seasons import best_season, likely_seasons
 from patchloom.forecasting.traits import Traits
 from patchloom.members.blend import Contribution, contribution_of, fit_blend, refit_blend, weigh
 from patchloom.members.member import choose_members, member_names

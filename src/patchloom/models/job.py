@@ -80,6 +80,8 @@ class Job(Generic[JobModel]):
 
     def configured(self, options: dict[str, Any]) -> "Job[JobModel]":
         """The job with any options that set up the model applied, and taken out of `options`."""
+        if "machine" in options:
+            raise InputError("machine is for a detector that has a normal for each machine")
         if given := [name for name in Shaft._fields if name in options]:
             raise InputError(f"{listed(given)} is for a classifier or a regressor of recordings")
         return self

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
@@ -27,9 +28,10 @@ from patchloom.runtime.scanning import ScanPlan
 from patchloom.scoring.occlusion import SensorExplanation
 from patchloom.store.folder import to_plain
 from patchloom.store.paths import are_paths
-from patchloom.store.state import as_array, digest
+from patchloom.store.state import as_array, digest, nested, part
 from patchloom.streaming.opening import rows_in_pieces
 
+_STATE, _MOST_IN_JSON = "state", 1024
 _MOST_REMEMBERED = 20_000  # training recordings
 
 
@@ -71,8 +73,8 @@ class Predictor(Generic[State, Network]):
     def restore(
         cls, state_type: type[State], config: dict[str, Any], arrays: dict[str, np.ndarray], source: Path
     ) -> Self:
-        state = msgspec.convert(config["state"], state_type, dec_hook=_as_array)
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        state = msgspec.convert(config["state"], state_type, dec_hook=partial(_as_array, part(_STATE, arrays)))
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items() if not name.startswith(f"{_STATE}/")}
         schema = state.layout.schema
         per_channel: tuple[list[Any], ...] = schema.mean, schema.std, schema.longest_missing, schema.longest_flat
         if set(map(len, per_channel)) != {len(schema.channels)}:
@@ -84,10 +86,23 @@ class Predictor(Generic[State, Network]):
         return self.state.members
 
     def plain_state(self) -> Any:
-        return msgspec.to_builtins(self.state, enc_hook=to_plain)
+        return self._split_state()[0]
+
+    def _split_state(self) -> tuple[Any, dict[str, np.ndarray]]:
+        """For JSON, with a name in place of each large array; and those arrays, which go with the weights."""
+        large: dict[str, np.ndarray] = {}
+
+        def plain(value: Any) -> Any:
+            if not isinstance(value, np.ndarray) or (value.size <= _MOST_IN_JSON and np.isfinite(value).all()):
+                return to_plain(value)
+            large[name := str(len(large))] = value
+            return name
+
+        return msgspec.to_builtins(self.state, enc_hook=plain), large
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
+        weights = {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
+        return weights | nested(_STATE, self._split_state()[1])
 
     def identity(self) -> str:
         """It is saved with the model, so that stream states and search indexes still match after a migration."""
@@ -135,8 +150,8 @@ def remember(layout: Layout, signals: Sequence[Signal], earlier: Predictor[Any, 
     return seen
 
 
-def _as_array(kind: type, values: Any) -> np.ndarray:
+def _as_array(large: dict[str, np.ndarray], kind: type, values: Any) -> np.ndarray:
     """The only type in a state that msgspec does not know is an array of numbers."""
-    if (array := np.array(values)).dtype.kind not in "if":
+    if (array := large[values] if isinstance(values, str) else np.array(values)).dtype.kind not in "if":
         raise ValueError("expected numbers")
     return array

@@ -12,6 +12,7 @@ from pandas.api.internals import create_dataframe_from_blocks
 from patchloom.data.clock import Clock
 from patchloom.data.grid import Signal, Timeline
 from patchloom.data.watch import SensorWatch
+from patchloom.runtime.bursts import whole_bursts
 from patchloom.store.state import State, nested, part
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.arrays: State = {}
+        self.ends: tuple[Timeline, np.ndarray] | None = None  # of the steps that are being answered
 
     @cached_property
     def cache(self) -> "Cache":
@@ -62,6 +64,7 @@ class ScanPlan:
     device: "torch.device | str"
     causal: bool = False
     ahead: int = 0  # the rows that a forecaster gives at each step
+    bursts: bool = False  # each step is one burst of samples, after a pause
     least: int | None = None  # the samples before the first step, if fewer than `span`: the rest are masked
     watch: SensorWatch | None = None  # for a model whose rows do not say when a sensor has stopped
     # The function that answers for a single window, and the samples that it needs. It gives a stream's last row.
@@ -84,6 +87,11 @@ class Scanner:
 
     def add(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> pd.DataFrame:
         """The rows that (streams, channels, time) samples complete."""
+        if self.plan.bursts and values.shape[-1]:
+            values, times = whole_bursts(values, times, rate, self.plan.hop, self.memory.arrays)
+        return self._add(values, times, clock, rate)
+
+    def _add(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> pd.DataFrame:
         plan, count = self.plan, values.shape[-1]
         if not count:
             return self._no_rows(values, clock, rate)
@@ -96,9 +104,14 @@ class Scanner:
         if len(ends):
             size = max(1, plan.batch // len(values))
             pieces = [ends[index : index + size] for index in range(0, len(ends), size)]
-            spans = (_padded(values[..., : piece[-1]], piece[-1] - piece[0] + plan.span) for piece in pieces)
-            answers = [plan.answer(span, len(piece), self.memory) for span, piece in zip(spans, pieces, strict=True)]
-            rows = self._table(answers, pieces, values, Timeline(clock, rate, times, first))
+            timeline, answers = Timeline(clock, rate, times, first), []
+            for piece in pieces:
+                span, self.memory.ends = (
+                    _padded(values[..., : piece[-1]], piece[-1] - piece[0] + plan.span),
+                    (timeline, piece),
+                )
+                answers.append(plan.answer(span, len(piece), self.memory))
+            rows = self._table(answers, pieces, values, timeline)
             self.answered = first + int(ends[-1])
         else:
             rows = self._no_rows(values, clock, rate)
@@ -111,7 +124,13 @@ class Scanner:
 
     def finish(self, rows: pd.DataFrame, clock: Clock, rate: float | None) -> pd.DataFrame:
         """`rows`, and one that ends on the newest sample unless it was given. A short signal is padded in front."""
-        plan = self.plan
+        plan, kept = self.plan, self.memory.arrays
+        if plan.bursts and "burst" in kept:  # the newest may be a little short
+            nothing = kept["burst"][..., :0], np.empty(0) if "burst times" in kept else None
+            last = self._add(*whole_bursts(*nothing, rate, plan.hop, kept, last=True), clock, rate)
+            return (
+                pd.concat([rows, last], ignore_index=True) if len(rows) and len(last) else last if len(last) else rows
+            )
         if self.recent is None or self.answered == self.seen:
             return rows
         if plan.whole_window is None and (plan.causal or self.answered):

@@ -37,12 +37,15 @@ class Evaluation:
     others: dict[str, dict[str, float]] = field(default_factory=dict)  # more scores to compare with, by name
     rows: pd.DataFrame | None = None  # each scored case or window with its label and answer, the worst first
     members: pd.DataFrame | None = None  # the model's `members_`
+    per_file: pd.DataFrame | None = None
 
     def __getitem__(self, name: str) -> float:
         return self.scores[name]
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        tables = {name: getattr(self, name) for name in ("members", "per_class", "per_channel", "per_group")}
+        tables = {
+            name: getattr(self, name) for name in ("members", "per_class", "per_channel", "per_group", "per_file")
+        }
         return {name: table for name, table in tables.items() if table is not None}
 
     def to_dict(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 INK = "#1c2430"
 MOST_CHANNELS = 8
+MOST_PANELS = 6
 
 
 class Picture(NamedTuple):
@@ -56,7 +57,7 @@ def extremes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def panels(figure: "Figure", details: pd.DataFrame, by: str) -> Iterator[tuple[Any, pd.DataFrame]]:
     """Axes and rows for each of the first values of a column."""
-    groups = list(details.groupby(by, sort=False))[:6]
+    groups = list(details.groupby(by, sort=False))[:MOST_PANELS]
     figure.set_size_inches(9, 0.8 + 1.7 * len(groups))
     for axes, (name, rows) in zip(figure.subplots(len(groups), squeeze=False)[:, 0], groups, strict=True):
         axes.set_title(str(name)[-70:], fontsize=9, loc="left")

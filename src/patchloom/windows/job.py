@@ -65,6 +65,7 @@ class WindowJob(SensorJob[WindowModel]):
 
     def configured(self, options: dict[str, Any]) -> "WindowJob":
         shaft = {name: options.pop(name) for name in Shaft._fields if name in options}
+        super().configured(options)
         return type(self)(self.model.with_shaft(**shaft)) if shaft else self
 
     def _at_quantiles(self, table: pd.DataFrame, quantiles: Any) -> pd.DataFrame:

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchloom.data.windows import Windows
+from patchloom.features.seasons import USUAL
 from patchloom.forecasting.layout import ForecastLayout
 from patchloom.forecasting.members.base import Contexts, ForecastMember, ForecastTask
-from patchloom.forecasting.seasons import USUAL
 from patchloom.nn.norms import RevIN, hold_last, masked_mean
 
 # A saved model holds none of these constants, so changing one changes its answers.

@@ -1,0 +1,1 @@
+"""What a detector watches besides level and shape: relations, cycles and snapshots."""

@@ -1,0 +1,102 @@
+"""Short bursts of vibration that are taken minutes apart. Each is one step, and is scored whole."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+
+from patchloom.data.recording import Recording
+from patchloom.detection.members.base import Evidence, Scale, Steps, blocks
+from patchloom.features.spectra import band_powers, centred, order_spectra
+from patchloom.runtime.scanning import Memory
+
+LEAST_BURSTS = 12
+_SHORTEST, _LONGEST = 128, 2**18  # samples
+_LONGEST_FILE = 15.0  # seconds
+_LEAST_RATE = 500.0  # Hz: a short file of slower data is a short recording
+_BANDS = 32
+_FALL = 0.4  # how much a fall counts beside a rise, since a new bearing grows quieter as it runs in
+_LEAST_EDGE = 0.04  # of the logarithms
+
+
+def find_bursts(recordings: Sequence[Recording], always: bool) -> tuple[int, float | None] | None:
+    """The samples in a burst and the seconds from one to the next, if known. None unless these are snapshots."""
+    lengths, starts, pauses = list[int](), list[float](), 0
+    for recording in recordings:
+        times, rate = recording.main.times, recording.rate
+        firsts = np.zeros(1, np.int64)
+        if times is not None and rate:
+            firsts = np.flatnonzero(np.diff(times, prepend=-np.inf) * rate > _SHORTEST)
+        lengths, pauses = lengths + np.diff(firsts, append=len(recording)).tolist(), pauses + len(firsts) - 1
+        if times is not None:
+            starts += (times[firsts] + (recording.clock.origin.timestamp() if recording.clock.origin else 0)).tolist()
+    typical, rate = float(np.median(lengths)), recordings[0].rate
+    alike = [length for length in lengths if abs(length / typical - 1) < 0.1]
+    interval = float(np.median(np.diff(np.sort(starts)))) if len(starts) == len(lengths) > 1 else 0.0
+    apart = bool(rate and interval > 2 * typical / rate)
+    if not always:
+        if len(alike) < max(LEAST_BURSTS, 0.8 * len(lengths)) or not _SHORTEST <= typical <= _LONGEST:
+            return None
+        is_fast = (
+            rate >= _LEAST_RATE and typical / rate <= _LONGEST_FILE if rate else typical >= 1024 and len(lengths) >= 32
+        )
+        if not (apart and (rate or 0) >= 10 if 2 * pauses >= len(lengths) else is_fast):
+            return None
+    return min(alike or lengths), interval if apart else None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """How far each measure of a burst's loudness, impulsiveness, spectrum and envelopes is from its usual value."""
+
+    usual: np.ndarray  # (channels, measures); the first two are the mean, and the logarithm of the RMS
+
+    @property
+    def about(self) -> np.ndarray:
+        channels, measures = self.usual.shape
+        return (np.arange(channels)[:, None] + channels * (np.arange(measures) > 0)).ravel()
+
+    @classmethod
+    def fit(cls, parts: Sequence[Steps]) -> tuple[Self, Scale, np.ndarray]:
+        measures = np.concatenate([_measures(part)[0] for part in parts], -1)
+        folds = np.concatenate(blocks(parts))
+        sizes = np.empty(measures.shape)
+        with warnings.catch_warnings(action="ignore"):  # an empty channel gives NaN, and is not watched
+            for fold in np.unique(folds):
+                others = cls(np.nanmedian(measures[..., folds != fold], -1))
+                sizes[..., folds == fold] = others._sizes(measures[None][..., folds == fold])[0]
+            method, sizes = cls(np.nanmedian(measures, -1)), sizes.reshape(-1, len(folds))
+        return method, Scale.of(sizes, 1, _LEAST_EDGE), sizes
+
+    def _sizes(self, measures: np.ndarray) -> np.ndarray:
+        change = measures - self.usual[..., None]
+        return np.maximum(change, -change * np.where(np.arange(self.usual.shape[1]) > 0, _FALL, 1)[:, None])
+
+    def evidence(self, steps: Steps, memory: Memory) -> Evidence:
+        sizes = self._sizes(_measures(steps)).reshape(len(steps.samples), -1, len(steps))
+        expected = np.where(np.arange(self.usual.shape[1]) > 0, np.exp(self.usual[:, 1:2]), self.usual[:, :1])
+        return Evidence(sizes, np.broadcast_to(expected.reshape(-1, 1), sizes.shape))
+
+
+def _measures(steps: Steps) -> np.ndarray:
+    """(streams, channels, measures, steps). All but the first are logarithms of amplitudes."""
+    streams, channels = steps.samples.shape[:2]
+    bursts = torch.from_numpy(steps.samples.reshape(-1, 1, steps.stride))
+    parts = []
+    for batch in bursts.split(max(1, 2**19 // steps.stride)):
+        x = centred(batch).double()
+        power = x.square().mean(-1, keepdim=True) + 1e-12
+        kurtosis = x.pow(4).mean(-1, keepdim=True) / power.square()
+        # A fault's impacts come at one rate, which shows as a peak in an envelope's spectrum.
+        envelopes = order_spectra(x.float(), torch.ones(len(x), 1))[0][:, :, 1:]
+        envelopes = envelopes[..., 4 : envelopes.shape[-1] // 4]
+        peaks = envelopes.topk(3).values.mean(-1) / (envelopes.median(-1).values + 1e-12)
+        bands = band_powers(x.float(), min(_BANDS, steps.stride // 32))
+        parts.append(torch.cat([power.log() / 2, (kurtosis + 1).log() / 2, (peaks + 1).log(), bands / 2], -1))
+    measures = torch.cat(parts).numpy().reshape(streams, channels, len(steps), -1).transpose(0, 1, 3, 2)
+    mean = steps.features[:, :channels, None]
+    is_whole = (~np.isnan(steps.samples)).reshape(streams, channels, 1, len(steps), -1).mean(-1) > 0.9
+    return np.where(is_whole, np.concatenate([mean, measures], 2), np.nan)
