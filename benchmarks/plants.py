@@ -99,7 +99,7 @@ def server_metrics(folder: str, seed: int) -> dict[str, Any]:
 
 
 def matrix_profile(folder: str) -> dict[str, Any]:
-    """Each day-long stretch against the nearest normal one. The limit is the greatest such distance within the normal part."""
+    """Each day-long stretch against the nearest normal one. The limit is the normal part's own greatest distance."""
     import stumpy
 
     files = {}
@@ -185,7 +185,7 @@ def report(data: Path, scratch: Path) -> str:
         "normal",
         "all",
         "patchloom",
-        "RMS over its mean + 5 σ",
+        "RMS over its mean + 5 standard deviations",
     ]
     third = markdown(header, ([name, *each] for name, each in measure(wearing_bearings, data / "femto").items()))
     return f"{first}\n\n{second}\n\n{third}"

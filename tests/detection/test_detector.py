@@ -155,8 +155,7 @@ def test_scores_are_counted_sample_by_sample(detector):
     assert result["missed_alarm_share"] == pytest.approx(1 - alarm[truth].mean())
     assert (result["events_caught"], 5 <= result["delay"] < 5.5) == (0.5, True)
     assert result["false_alarms_a_day"] == pytest.approx(86_400 / 48)
-    assert result.to_dict()["baseline"]["f1"] == pytest.approx(f1_score(truth, truth | True))
-    assert "always alarm" in str(result)
+    assert result.others["always alarm"]["f1"] == pytest.approx(f1_score(truth, truth | True))
 
 
 def test_an_alarm_before_the_label_is_lead_time(detector):

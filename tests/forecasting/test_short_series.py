@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import patchloom
 from patchloom import Forecaster
+from patchloom.features.seasons import likely_seasons
 from patchloom.forecasting.members import transformer
 from patchloom.forecasting.members.smoothing import Smoother
-from patchloom.features.seasons import likely_seasons
 
 
 def passengers(count, seed=0):

@@ -14,7 +14,7 @@ from patchloom.detection.profile import Profile, std_of_steps
 from patchloom.detection.thresholds import Tolerance
 from patchloom.detection.traits import AMPLITUDE, MEMBERS, SHAPE, WARM_UP, traits_of
 from patchloom.errors import InputError, listed
-from patchloom.feedback import note
+from patchloom.feedback import collected_notes, note
 from patchloom.members.blend import Contribution
 from patchloom.members.member import TRANSFORMER
 from patchloom.nn.networks.next_patch import NextPatchTransformer
@@ -28,7 +28,7 @@ class Normal(NamedTuple):
     profile: Profile | None
     watchers: Watchers
     baseline: Hotelling | None
-    scores: dict[str, np.ndarray]  # of each member, for each step
+    scores: dict[str, np.ndarray]  # of each member, for each step; NaN for a shape that the network was trained on
     chances: float  # how many independent values a step's score is the largest of
 
 
@@ -44,7 +44,7 @@ def measure_normal(
     """The network was trained on each signal up to its cut, so its errors count only from there."""
     parts, stride = layout.steps_in(corpus), layout.architecture.stride
     filled = np.concatenate([~np.isnan(part.features[0]).all(0) for part in parts])
-    profile, scores, chances, drifts = None, {}, 0.0, np.zeros(corpus.samples.shape[1], bool)
+    profile, scores, chances, drifts = None, dict[str, np.ndarray](), 0.0, np.zeros(corpus.samples.shape[1], bool)
     if not layout.snapshots:
         cuts = -(-cuts[np.diff(corpus.offsets) >= stride] // stride)
         profile, scores, filled = _level_and_shape(network, layout, parts, cuts, members)
@@ -59,11 +59,16 @@ def measure_normal(
 
 def shared_threshold(normals: Sequence[Normal], tolerance: Tolerance) -> tuple[float, bool, dict[str, Contribution]]:
     """One threshold for all members and machines; whether the data could count it; and the rows of `members_`."""
-    highest = np.concatenate([np.max(list(normal.scores.values()), 0) for normal in normals])
-    threshold, supported = tolerance.threshold(highest, max(normal.chances for normal in normals))
+    tables = [np.array(list(normal.scores.values())) for normal in normals]
+    whole, chances = np.concatenate([table.max(0) for table in tables]), max(normal.chances for normal in normals)
+    threshold, supported = tolerance.threshold(whole[~np.isnan(whole)], chances)
+    if np.isnan(whole).any() and len(tables[0]) > 1:  # the other members have every step to go by
+        with collected_notes():
+            others = np.concatenate([np.fmax.reduce(table) for table in tables])
+            threshold = max(threshold, tolerance.threshold(others, chances)[0])
     # The scores are on one scale and the highest counts, so every member has the full weight.
     names = dict.fromkeys(name for normal in normals for name in normal.scores)
-    peaks = {name: max(normal.scores[name].max() for normal in normals if name in normal.scores) for name in names}
+    peaks = {name: max(np.nanmax(normal.scores[name]) for normal in normals if name in normal.scores) for name in names}
     rows = {name: Contribution(1.0, "peak / threshold", float(peak / threshold)) for name, peak in peaks.items()}
     return threshold, supported, rows
 
@@ -115,6 +120,5 @@ def _level_and_shape(
             masks = np.split(folds != fold, np.cumsum(list(map(len, parts)))[:-1])
             others = [weighted * mask[:, None] for weighted, mask in zip(recordings, masks, strict=True)]
             scores[folds == fold, 1] = scores_by(Profile.measure(others, std_with_trained))[folds == fold, 1]
-    # The few held-out shapes stand in for those of the trained steps.
-    found = {TRANSFORMER: np.resize(scores[counted & held_out, 1], counted.sum()), "level": scores[counted, 0]}
+    found = {TRANSFORMER: np.where(held_out, scores[:, 1], np.nan)[counted], "level": scores[counted, 0]}
     return profile, {name: each for name, each in found.items() if name in members}, counted

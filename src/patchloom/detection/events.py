@@ -87,8 +87,8 @@ def _rows(
         ]
         counts, suffix = shares[np.arange(len(place)), place] > 0, f"_{rank + 1}" * (rank > 0)
         at = np.array(rows, np.int64), place
-        table[f"channel{suffix}"] = pd.array(np.where(counts, np.array(channels)[place], None), "str")
-        table[f"measure{suffix}"] = pd.array(np.where(counts, np.where(spread[at], "std", "mean"), None), "str")
+        table[f"channel{suffix}"] = pd.Series(np.array(channels)[place], dtype="str").where(counts).array
+        table[f"measure{suffix}"] = pd.Series(np.where(spread[at], "std", "mean"), dtype="str").where(counts).array
         table |= {
             f"{name}{suffix}": np.where(counts, each[at], np.nan)
             for name, each in (("value", value), ("expected", expected))

@@ -104,7 +104,7 @@ class DetectionFitter(Fitter[AnomalyDetector, Dataset]):
         return replace(result, split=f"the last fifth of the normal running{after}")
 
     def _test_starts(self, data: Dataset, lengths: list[int]) -> list[int]:
-        """The last fifth of each recording's normal running; of snapshots in a file each, the last fifth of the files."""
+        """The last fifth of each one's normal running; of snapshots in a file each, the last fifth of the files."""
         bursts = self.template.bursts_in(
             [each.head(end) for each, end in zip(data.recordings, lengths, strict=True) if end]
         )

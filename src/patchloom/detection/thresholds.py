@@ -37,7 +37,8 @@ class Tolerance:
             )
         if step_seconds is None:
             raise InputError(
-                f"false_alarms is {false_alarms!r}, but the data has no sampling rate, or its snapshots no dates: give rate in Hz, or a share such as 0.01"
+                f"false_alarms is {false_alarms!r}, but the data has no sampling rate, or its snapshots no dates: "
+                "give rate in Hz, or a share such as 0.01"
             )
         return cls(number * step_seconds / period, None, step_seconds)
 

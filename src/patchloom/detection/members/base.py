@@ -113,12 +113,15 @@ def recent(name: str, values: np.ndarray, keep: int, memory: Memory) -> np.ndarr
     return memory.with_past(name, values, keep)
 
 
-def moving_mean(name: str, values: np.ndarray, span: int, memory: Memory) -> np.ndarray:
-    """Over the last `span`; NaN where the newest is, or half of them are."""
+def moving_mean(name: str, values: np.ndarray, span: int, memory: Memory, of_known: bool = False) -> np.ndarray:
+    """Over the last `span`; NaN where the newest is, or half of them are.
+
+    Unless it is `of_known` values, a missing one counts as 0, so that fewer values are no likelier to alarm.
+    """
     both = recent(name, values, span - 1, memory)
     present, count = ~np.isnan(both), values.shape[-1]
     # Added up anew for each step, since a running total would not forget a wild value.
     total, known = (
         sum(each[..., lag : lag + count] for lag in range(span)) for each in (np.nan_to_num(both), 1 * present)
     )
-    return total / np.where((2 * known >= span) & present[..., span - 1 :], known, np.nan)
+    return total / np.where((2 * known >= span) & present[..., span - 1 :], known if of_known else span, np.nan)

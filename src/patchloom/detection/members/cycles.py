@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -36,7 +35,7 @@ class Calendar:
     pace: float  # the share of a day that a step is
 
     @classmethod
-    def fit(cls, parts: Sequence[Steps], step_seconds: float | None) -> tuple[Self, Scale, np.ndarray] | None:
+    def fit(cls, parts: Sequence[Steps], step_seconds: float | None) -> "tuple[Calendar, Scale, np.ndarray] | None":
         """None unless there are two days with dates, and some channel follows the time of day or the weekday."""
         walls = [part.wall for part in parts if part.wall is not None]
         if len(walls) < len(parts) or not step_seconds or sum(map(len, parts)) * step_seconds < 1.5 * _DAY:
@@ -65,7 +64,7 @@ class Calendar:
             )
             follows = np.where(drifts, _FOLLOWED * daily.std(), 0)
 
-        def learn(usable: list[np.ndarray]) -> Self:
+        def learn(usable: list[np.ndarray]) -> "Calendar":
             rows = np.concatenate(usable)
             values, places = features[about][:, rows], _places(wall[rows], kinds, slots)
             usual = _medians(values, places, kinds, slots)
@@ -141,7 +140,7 @@ class Rhythm:
     stretches: np.ndarray  # (stretches, features, points)
 
     @classmethod
-    def fit(cls, parts: Sequence[Steps], step_seconds: float | None) -> tuple[Self, Scale, np.ndarray] | None:
+    def fit(cls, parts: Sequence[Steps], step_seconds: float | None) -> "tuple[Rhythm, Scale, np.ndarray] | None":
         """None unless the mean or the amplitude of some channel repeats over a dozen steps or more."""
         longest = max(parts, key=len).features[0]
         with warnings.catch_warnings(action="ignore"):
@@ -158,7 +157,7 @@ class Rhythm:
         blank = cls(about, unit[about], block, np.empty((0, len(about), -(-period // block))))
         reach, seen = blank.stretches.shape[-1] * block, [blank._stretches(part, Memory())[0] for part in parts]
 
-        def learn(usable: list[np.ndarray]) -> Self:
+        def learn(usable: list[np.ndarray]) -> "Rhythm":
             clean = (np.convolve(~rows, np.ones(reach))[: len(rows)] == 0 for rows in usable)
             kept = np.concatenate([each[rows] for each, rows in zip(seen, clean, strict=True)])
             kept = kept[~np.isnan(kept).any((1, 2))]
@@ -170,7 +169,9 @@ class Rhythm:
 
     def _stretches(self, steps: Steps, memory: Memory) -> np.ndarray:
         """(streams, steps, features, points), each ending on its step."""
-        points = moving_mean("cycle/steps", steps.features[:, self.about] / self.unit[:, None], self.block, memory)
+        points = moving_mean(
+            "cycle/steps", steps.features[:, self.about] / self.unit[:, None], self.block, memory, True
+        )
         reach = (self.stretches.shape[-1] - 1) * self.block
         both = recent("cycle/points", points, reach, memory)
         return sliding_window_view(both, reach + 1, -1)[..., :: self.block].transpose(0, 2, 1, 3)

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
@@ -14,7 +13,7 @@ MOST_FEATURES = 2048
 _SPAN = 8  # rows that the statistics are averaged over
 _ROW_STRIDE, _AMPLITUDE_STRIDE = 4, 16  # up to the first a row is a sample; from the second amplitudes count too
 _MOST_STACKED = 512  # a row is stacked with the two before it, or with as many as stay within this
-_MOST_ROWS = 20_000  # to learn from
+_LEAST_ROWS, _MOST_ROWS = 40, 20_000  # to learn from
 _RIDGES = 10.0 ** np.arange(-4, 0.1, 0.5)
 _MOST_STATES = 6
 
@@ -34,26 +33,31 @@ class Relations:
         return np.append(self.features, -1)
 
     @classmethod
-    def fit(cls, parts: Sequence[Steps], drifts: np.ndarray, always: bool) -> tuple[Self, Scale, np.ndarray] | None:
-        """None if no channels move together, unless it is asked for `always`."""
+    def fit(
+        cls, parts: Sequence[Steps], drifts: np.ndarray, always: bool
+    ) -> "tuple[Relations, Scale, np.ndarray] | None":
+        """None if there is one state and no channels move together, unless it is asked for `always`."""
         channels, stride = parts[0].samples.shape[1], parts[0].stride
         count = channels * (2 if stride >= _AMPLITUDE_STRIDE and 2 * channels <= MOST_FEATURES else 1)
-        changes, nothing = np.append(drifts, np.zeros(channels))[:count].astype(int), np.empty((0, 0))
-        blank = cls(np.arange(count), changes, nothing, nothing, nothing)
-        rows = [blank._rows(part, Memory())[0][0].T for part in parts]
+        blank = cls(np.arange(count), np.zeros(count, int), *np.empty((3, 0, 0)))
+        together = np.concatenate([blank._rows(part, Memory())[0][0].T for part in parts])
         with warnings.catch_warnings(action="ignore"):
-            varies = np.nanstd(np.concatenate(rows), 0) > 1e-6
-        rows, blank = (
-            [each[:, varies] for each in rows],
-            replace(blank, features=blank.features[varies], changes=changes[varies]),
-        )
-        if not varies.any() or not (always or _are_related(np.concatenate(rows), blank.features % channels)):
+            features = np.flatnonzero(np.nanstd(together, 0) > 1e-6)
+        if not len(features) or (~np.isnan(together).all(1)).sum() < _LEAST_ROWS:
             return None
-        blank = replace(blank, **_states(np.concatenate(rows)))
-        lags = int(np.clip(_MOST_STACKED // varies.sum() - 1, 0, 2))
+        centres, stds = _states(together[:, features])
+        # A change of state looks like drift, but is none.
+        changes = np.append(drifts, np.zeros(channels))[features].astype(int) * (len(centres) == 1)
+        blank = replace(blank, features=features, changes=changes)
+        rows = [blank._rows(part, Memory())[0][0].T for part in parts]
+        centres, stds = _one_state(np.concatenate(rows)) if changes.any() else (centres, stds)
+        if not (always or len(centres) > 1 or _are_related(np.concatenate(rows), features % channels)):
+            return None
+        blank = replace(blank, centres=centres, stds=stds)
+        lags = int(np.clip(_MOST_STACKED // len(features) - 1, 0, 2))
         stacked = np.concatenate([_stacked(blank._standard(each.T[None])[0], lags, Memory())[0] for each in rows])
         filled = np.flatnonzero(~np.isnan(stacked).reshape(len(stacked), lags + 1, -1).all(2).any(1))
-        if len(filled) < 40:
+        if len(filled) < _LEAST_ROWS:
             return None
         filled, repeat = filled[:: 1 + len(filled) // _MOST_ROWS], len(stacked) // sum(map(len, parts))
         stacked, folds = stacked[filled], blocks(parts)
@@ -63,7 +67,7 @@ class Relations:
             stacked = _filled_in(np.where(missing, np.nan, stacked), precision)
         ridge = _best_ridge(stacked)
 
-        def learn(usable: list[np.ndarray]) -> Self:
+        def learn(usable: list[np.ndarray]) -> "Relations":
             return replace(blank, precision=_precision(stacked[np.concatenate(usable)[filled // repeat]], ridge))
 
         method, sizes = cross_validated(learn, parts, folds)
@@ -133,44 +137,52 @@ def _filled_in(rows: np.ndarray, precision: np.ndarray) -> np.ndarray:
     if not missing.any():
         return rows
     rows, patterns = np.where(missing, 0, rows), dict[bytes, list[int]]()
-    for row in np.flatnonzero(missing.any(1) & ~missing.all(1)):
+    for row in np.flatnonzero(missing.any(1) & ~missing.all(1)).tolist():
         patterns.setdefault(missing[row].tobytes(), []).append(row)
     for places in patterns.values():
         lacking = np.flatnonzero(missing[places[0]])
         block = precision[lacking]
-        rows[np.ix_(places, lacking)] = -np.linalg.solve(block[:, lacking], block @ rows[places].T).T
+        rows[np.c_[places], lacking] = -np.linalg.solve(block[:, lacking], block @ rows[places].T).T
     return rows
 
 
 def _are_related(rows: np.ndarray, channel: np.ndarray) -> bool:
     rows = rows[:: 1 + len(rows) // _MOST_ROWS]
-    standard = np.nan_to_num((rows - np.nanmean(rows, 0)) / np.nanstd(rows, 0))
+    mean, std = _one_state(rows)
+    standard = np.nan_to_num((rows - mean) / std)
     correlation = standard.T @ standard / max(1, (~np.isnan(rows).all(1)).sum())
     return bool((np.abs(correlation)[channel[:, None] != channel] > 0.5).any())
 
 
-def _states(rows: np.ndarray) -> dict[str, np.ndarray]:
+def _one_state(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    with warnings.catch_warnings(action="ignore"):
+        return np.nan_to_num(np.nanmean(rows, 0))[None], np.fmax(np.nanstd(rows, 0), 1e-6)[None]
+
+
+def _states(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The centres and standard deviations of the operating states: one, unless the rows form clear clusters."""
     from sklearn.cluster import KMeans
 
-    rows = rows[~np.isnan(rows).all(1)]
-    rows = rows[:: 1 + len(rows) // 2000]
-    mean, std = np.nan_to_num(np.nanmean(rows, 0)), np.fmax(np.nanstd(rows, 0), 1e-6)
+    rows = rows[~np.isnan(rows).all(1)].astype(np.float64)
+    every = 1 + len(rows) // 2000
+    (mean, std), rows, following = _one_state(rows), rows[:-1:every], rows[1::every]
     standard, labels = np.nan_to_num((rows - mean) / std), np.zeros(len(rows), np.int64)
     for count in range(2, _MOST_STATES + 1):
         with warnings.catch_warnings(action="ignore"):  # of fewer distinct rows than clusters
             found = KMeans(count, n_init=2, random_state=0).fit(standard)
         centres, sizes = found.cluster_centers_, np.bincount(found.labels_, minlength=count)
         if sizes.min() >= max(20, 0.03 * len(rows)) and _lie_apart(standard, found.labels_, centres):
-            labels = found.labels_
+            # A machine stays in a state. The means of a fast wave may cluster too, but hop from step to step.
+            stays = np.mean(found.predict(np.nan_to_num((following - mean) / std)) == found.labels_) > 0.9
+            labels = found.labels_ if stays else labels
     if not labels.any():
-        return {"centres": mean[None], "stds": std[None]}
+        return mean, std
     with warnings.catch_warnings(action="ignore"):
         # Quantiles, since the rows on the way between states belong to none.
         low, middle, high = np.stack(
             [np.nanquantile(rows[labels == each], [0.16, 0.5, 0.84], 0) for each in np.unique(labels)], 1
         )
-    return {"centres": np.where(np.isnan(middle), mean, middle), "stds": np.fmax((high - low) / 2, 0.01 * std)}
+    return np.where(np.isnan(middle), mean, middle), np.fmax((high - low) / 2, 0.01 * std)
 
 
 def _lie_apart(rows: np.ndarray, labels: np.ndarray, centres: np.ndarray) -> bool:

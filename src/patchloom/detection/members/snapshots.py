@@ -63,7 +63,7 @@ class Snapshot:
     def fit(cls, parts: Sequence[Steps]) -> tuple[Self, Scale, np.ndarray]:
         measures = np.concatenate([_measures(part)[0] for part in parts], -1)
         folds = np.concatenate(blocks(parts))
-        sizes = np.empty(measures.shape)
+        sizes = np.empty_like(measures)
         with warnings.catch_warnings(action="ignore"):  # an empty channel gives NaN, and is not watched
             for fold in np.unique(folds):
                 others = cls(np.nanmedian(measures[..., folds != fold], -1))

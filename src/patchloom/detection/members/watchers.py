@@ -57,7 +57,9 @@ class Watchers:
         return cls(**{field: fitted[:2] for field, fitted in found.items()}), scores
 
     def __iter__(self) -> Iterator[tuple[str, Method, Scale]]:
-        return ((name, *pair) for field, name in _NAMES.items() if (pair := getattr(self, field)) is not None)
+        return (
+            (name, pair[0], pair[1]) for field, name in _NAMES.items() if (pair := getattr(self, field)) is not None
+        )
 
     def verdicts(self, steps: Steps, memory: Memory) -> dict[str, Verdict]:
         return {name: _verdict(method, scale, steps, memory) for name, method, scale in self}
