@@ -50,7 +50,7 @@ def fault_free(folder: str, seed: int) -> dict[str, Any]:
     logging.disable()
     table = pd.read_csv(next(Path(folder, "anomaly-free").glob("*.csv")), sep=";", parse_dates=["datetime"])
     shares = {}
-    for rows in 400, 2000, len(table) // 2:
+    for rows in 400, 1000, 2000, len(table) // 2:
         model = AnomalyDetector(random_state=seed).fit(table[:rows])
         steps = model.annotate(table).query("start > @table.datetime[@rows]")
         shares[f"{rows:,}"] = steps[[name for name in MEMBERS if name in steps]].gt(model.threshold_).mean().to_dict()

@@ -135,6 +135,15 @@ def recipes():
         "table": shop.assign(meter=shop["meter"].where(shop.index < 256)).replace({np.nan: None})[150:].to_dict("list")
     }
     yield "forecaster-traits", lambda: counted.fit(cases({"table": shop})), given
+    follower = running(400).to_numpy().T[[1, 1]].cumsum(1) * [[1], [0]] + np.outer([0, 1], np.arange(400) % 50 > 20)
+    related = np.vstack([follower, 2 * follower[1] + running(400)["pressure (bar)"]]).round(3)
+    yield "detector-relations", lambda: AnomalyDetector(steps=20).fit(related), {"array": related[:, :160].tolist()}
+    daily = {"table": dated.drop(columns="store")[100:190].to_dict("list")}
+    yield "detector-calendar", lambda: AnomalyDetector(steps=20).fit(table), daily
+    bursts = running(16 * 256)["shake (g)"].to_numpy().round(2).reshape(16, 1, 256)
+    yield "detector-snapshots", lambda: AnomalyDetector(rate=8000).fit(bursts), {"array": (1.2 * bursts[:2]).tolist()}
+    one = {"table": dated[140:200].to_dict("list")}
+    yield "detector-fleet", lambda: AnomalyDetector(group="store", steps=20).fit(cases({"table": dated})), one
     yield "forecaster-backbone", lambda: with_backbone(table), series
 
 

@@ -34,6 +34,12 @@ def write_files(folder):
     run.assign(engine=run.index // 1600, life=1599 - run.index % 1600).to_csv("engines.csv", index=False)
     for name in "monday", "normal", "pump":
         run[:3000].to_csv(f"{name}.csv", index=False)
+    for name, machines in ("fleet", "ab"), ("new_pumps", "c"):
+        pd.concat(run[:3000].assign(machine=each) for each in machines).to_csv(f"{name}.csv", index=False)
+    for name in "healthy", "bursts":
+        (folder / name).mkdir()
+        for number, case in enumerate(X):
+            pd.DataFrame({"acc": case[0]}).to_csv(f"{name}/{number:02}.csv", index=False)
     seasons(1200).to_csv("load.csv", index=False)
     shop = seasons(624).set_axis(["date", "sales", "promo"], axis=1)
     shop[:600].to_csv("shop.csv", index=False), shop[600:].drop(columns="sales").to_csv("plan.csv", index=False)

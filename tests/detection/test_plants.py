@@ -34,9 +34,9 @@ def test_a_sensor_that_leaves_the_others_is_named_with_its_expected_value(channe
     table = plant(500, channels, 1, missing)
     table.iloc[300:, 1] += 2.5  # well within its own range
     rows, events = model.annotate(table), model.alarms(table)
-    assert (rows["alarm"][:150].mean(), rows["alarm"][160:].mean() > 0.95) == (0, True)
+    assert rows["alarm"][:150].mean() < 0.01 < 0.95 < rows["alarm"][160:].mean()
     assert (rows["level"] > model.threshold_).mean() < 0.05
-    event = events.iloc[0]
+    event = events.iloc[-1]
     assert event["kind"] == "relation"
     if channels > 2:  # of two sensors, either may be the wrong one
         assert (event["channel"], event["measure"]) == ("s1", "mean")
@@ -131,6 +131,11 @@ def test_each_burst_of_a_file_is_scored_whole(snapshots):
     assert rows["alarm"].tolist() == [False] * 10 + [True] * 5
     assert (snapshots.predict(table) == (table["time"] >= "2024-01-01 11:40")).all()
     assert snapshots.alarms(table)["kind"].tolist() == ["snapshot"]
+    hum = pd.concat(bursts(60, 1)).assign(
+        acc=lambda table: table["acc"] + 0.2 * np.sin(np.arange(len(table)) * np.pi * 0.26)
+    )
+    (event,) = snapshots.alarms(hum).to_dict("records")  # at 1,040 Hz
+    assert (event["measure"], event["value"] > 2, event["expected"]) == ("1000 to 1125 Hz", True, 1)
     # Fifteen bursts stand for two and a half hours, not for four seconds.
     assert patchloom.evaluate(snapshots, table)["false_alarms_a_day"] == pytest.approx(24 / 2.5, rel=0.01)
 

@@ -8,6 +8,7 @@ import pandas as pd
 from patchloom.data.watch import STATES
 
 CALM_STEPS = 8  # this many steps with no alarm end an event
+_DETAILS = ("measure", "value", "expected")
 _NAMED = 3  # channels of an event
 STOPPED_SCORE = 2  # a step with a dead or stuck sensor scores at least this many times the threshold
 
@@ -76,9 +77,8 @@ def _rows(
     ranks = np.argsort(-shares, 1, kind="stable")[:, :_NAMED]
     table |= {"channel": np.array(channels)[ranks[:, 0]]}
     table |= {f"share_{name}": share for name, share in zip(channels, shares.T, strict=True)}
-    score, value, expected, spread = (
-        steps[[f"{column}_{name}" for name in channels]].to_numpy(float)
-        for column in ("score", "value", "expected", "spread")
+    score, *details = (
+        steps[[f"{column}_{name}" for name in channels]].to_numpy(float) for column in ("score", *_DETAILS)
     )
     for rank, place in enumerate(ranks.T):
         # Each channel's values are those of the step at which it scored highest.
@@ -86,11 +86,7 @@ def _rows(
             start + score[start : end + 1, own].argmax() for start, end, own in zip(first, last, place, strict=True)
         ]
         counts, suffix = shares[np.arange(len(place)), place] > 0, f"_{rank + 1}" * (rank > 0)
-        at = np.array(rows, np.int64), place
         table[f"channel{suffix}"] = pd.Series(np.array(channels)[place], dtype="str").where(counts).array
-        table[f"measure{suffix}"] = pd.Series(np.where(spread[at], "std", "mean"), dtype="str").where(counts).array
-        table |= {
-            f"{name}{suffix}": np.where(counts, each[at], np.nan)
-            for name, each in (("value", value), ("expected", expected))
-        }
+        for name, each in zip(_DETAILS, details, strict=True):
+            table[f"{name}{suffix}"] = np.where(counts, each[np.array(rows, np.int64), place], np.nan)
     return pd.DataFrame(table | {"first": steps.index[first], "last": steps.index[last]})

@@ -86,7 +86,8 @@ def score_alarms(
     if ours["group"].notna().any():
         by_group = {group: _scores(rows, timed) for group, rows in ours.groupby("group")}
         result.per_group = pd.DataFrame.from_dict(by_group, orient="index").rename_axis("group")
-    if 1 < len(ours) != ours["group"].nunique():
+    a_burst_each = layout.snapshots and len(result.details) == len(ours)
+    if 1 < len(ours) != ours["group"].nunique() and not a_burst_each:
         by_file = {path: _scores(rows, timed) for path, rows in ours.groupby("path", sort=False)}
         result.per_file = pd.DataFrame.from_dict(by_file, orient="index").rename_axis("path").dropna(axis=1, how="all")
     if faults := ours["events"].sum():

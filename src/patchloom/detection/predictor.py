@@ -17,6 +17,7 @@ from patchloom.detection.events import STOPPED_SCORE, events
 from patchloom.detection.faults import machines_in
 from patchloom.detection.layout import DetectorLayout, wall_seconds
 from patchloom.detection.members.base import Steps
+from patchloom.detection.members.snapshots import measure_names
 from patchloom.detection.members.watchers import Verdict, Watchers
 from patchloom.detection.profile import Profile
 from patchloom.detection.traits import AMPLITUDE, LEVEL, SHAPE, traits_of
@@ -32,7 +33,7 @@ from patchloom.runtime.scanning import Columns, Memory, Scanner, ScanPlan
 from patchloom.scoring.occlusion import SensorExplanation, refuse_label
 from patchloom.store.paths import is_path
 
-_DETAILS = ("score", "state", "value", "expected", "spread")  # the columns that each channel has for an event
+_DETAILS = ("score", "state", "value", "expected", "measure")  # the columns that each channel has for an event
 
 
 class MachineState(NamedTuple):
@@ -175,12 +176,13 @@ class DetectorPredictor(Predictor[DetectorState, NextPatchTransformer]):
         return verdicts, traits.share, traits.warming_up
 
     def _seen_and_expected(self, steps: Steps, verdicts: dict[str, Verdict], scores: np.ndarray) -> list[np.ndarray]:
-        """For each channel, by its highest member: the value and the expected one, and whether they are spreads."""
+        """For each channel, by its highest member: the value, the expected one, and what they measure."""
         layout, highest = self.state.layout, scores.argmax(0)
-        of_spread, expected = (np.choose(highest, each) for each in list(zip(*verdicts.values(), strict=True))[1:])
-        seen = np.where(of_spread, *np.split(steps.features, 2, 1)[::-1])
-        mean, std = np.array(layout.schema.mean)[:, None] * ~of_spread, np.array(layout.short_term_std)[:, None]
-        return [seen * std + mean, expected * std + mean, of_spread]
+        measure, expected = (np.choose(highest, each) for each in list(zip(*verdicts.values(), strict=True))[1:])
+        seen, std = np.where(measure, *np.split(steps.features, 2, 1)[::-1]), np.array(layout.short_term_std)[:, None]
+        mean, is_ratio = np.array(layout.schema.mean)[:, None] * (measure == 0), measure > 1
+        value = np.where(is_ratio, np.exp(expected.clip(max=50)), seen * std + mean)
+        return [value, np.where(is_ratio, 1, expected * std + mean), measure.astype(np.int64)]
 
     def signal(self, recording: Any, **options: Any) -> Signal:
         layout = self.state.layout
@@ -209,7 +211,10 @@ class DetectorPredictor(Predictor[DetectorState, NextPatchTransformer]):
             count += len(rows)
         table = pd.concat([rows for rows in alarming if len(rows)] or alarming[-1:])
         kinds = [kind for kind in dict.fromkeys(kinds) if kind in table]
-        return events(table, self.state.layout.schema.channels, kinds, self.state.threshold)
+        layout = self.state.layout
+        found = events(table, layout.schema.channels, kinds, self.state.threshold)
+        names = dict(enumerate(measure_names(layout.architecture.stride, layout.schema.rate)))
+        return found.assign(**{name: found[name].map(names).astype("str") for name in found.filter(regex="^measure")})
 
     def sample_scores(self, recording: Any) -> SampleScores:
         own = self.of_machine(getattr(recording, "series", None))

@@ -41,6 +41,9 @@ class Evidence(NamedTuple):
 
     size: np.ndarray  # larger is more unusual; NaN if unknown
     expected: np.ndarray  # the value that its feature should have had; NaN if there is none
+    # For each statistic, its place in `measure_names`, if that is not its feature. From 2 on, `expected` is instead the
+    # logarithm of that measure over its usual size.
+    measures: np.ndarray | None = None
 
 
 class Method(Protocol):

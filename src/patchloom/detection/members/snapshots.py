@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from patchloom.data.recording import Recording
 from patchloom.detection.members.base import Evidence, Scale, Steps, blocks
-from patchloom.features.spectra import band_powers, centred, order_spectra
+from patchloom.features.spectra import FORMS, band_powers, centred, order_spectra
 from patchloom.runtime.scanning import Memory
 
 LEAST_BURSTS = 12
@@ -76,9 +77,23 @@ class Snapshot:
         return np.maximum(change, -change * np.where(np.arange(self.usual.shape[1]) > 0, _FALL, 1)[:, None])
 
     def evidence(self, steps: Steps, memory: Memory) -> Evidence:
-        sizes = self._sizes(_measures(steps)).reshape(len(steps.samples), -1, len(steps))
-        expected = np.where(np.arange(self.usual.shape[1]) > 0, np.exp(self.usual[:, 1:2]), self.usual[:, :1])
-        return Evidence(sizes, np.broadcast_to(expected.reshape(-1, 1), sizes.shape))
+        measures, (channels, count) = _measures(steps), self.usual.shape
+        expected = measures - self.usual[..., None]
+        expected[:, :, 0], expected[:, :, 1] = self.usual[:, :1], np.exp(self.usual[:, 1:2])
+        sizes, expected = (each.reshape(len(each), -1, len(steps)) for each in (self._sizes(measures), expected))
+        return Evidence(sizes, expected, np.tile(np.arange(count), channels))
+
+
+def measure_names(length: int, rate: float | None) -> list[str]:
+    """Of a burst of this length. Any other step has only the first two."""
+    bins, unit = length // 2, "Hz" if rate else "a sample"
+    edges = np.append(np.arange(0, bins, -(-bins // _band_count(length))), bins) * (rate or 1) / length
+    bands = [f"{low:.5g} to {high:.5g} {unit}" for low, high in pairwise(edges)]
+    return ["mean", "std", "impulsiveness", *(f"peak of the {form}" for form in FORMS[1:]), *bands]
+
+
+def _band_count(length: int) -> int:
+    return int(np.clip(length // 32, 1, _BANDS))
 
 
 def _measures(steps: Steps) -> np.ndarray:
@@ -94,7 +109,7 @@ def _measures(steps: Steps) -> np.ndarray:
         envelopes = order_spectra(x.float(), torch.ones(len(x), 1))[0][:, :, 1:]
         envelopes = envelopes[..., 4 : envelopes.shape[-1] // 4]
         peaks = envelopes.topk(3).values.mean(-1) / (envelopes.median(-1).values + 1e-12)
-        bands = band_powers(x.float(), min(_BANDS, steps.stride // 32))
+        bands = band_powers(x.float(), _band_count(steps.stride))
         parts.append(torch.cat([power.log() / 2, (kurtosis + 1).log() / 2, (peaks + 1).log(), bands / 2], -1))
     measures = torch.cat(parts).numpy().reshape(streams, channels, len(steps), -1).transpose(0, 1, 3, 2)
     mean = steps.features[:, :channels, None]

@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
     """Each is (streams, channels, steps)."""
 
     score: np.ndarray
-    of_spread: np.ndarray  # whether the score is about the channel's standard deviation, and not its mean
+    measure: np.ndarray  # what the score is about: 0 for the channel's mean, 1 for its spread, or as in `Evidence`
     expected: np.ndarray  # the value of that, scaled as the network's input is
 
 
@@ -70,7 +70,7 @@ _NEEDS = {RELATION: f"2 to {MOST_FEATURES:,} channels that vary", CYCLE: "a cycl
 
 
 def _verdict(method: Method, scale: Scale, steps: Steps, memory: Memory) -> Verdict:
-    (sizes, expected), about, channels = method.evidence(steps, memory), method.about, steps.samples.shape[1]
+    (sizes, expected, measures), about, channels = method.evidence(steps, memory), method.about, steps.samples.shape[1]
     scores = scale.scores(sizes)
     if about[-1] < 0:  # a joint score goes to the features that stand out most
         joint, scores, expected, about = scores[:, -1:], scores[:, :-1], expected[:, :-1], about[:-1]
@@ -84,4 +84,4 @@ def _verdict(method: Method, scale: Scale, steps: Steps, memory: Memory) -> Verd
     scores, expected = (np.concatenate([each, each[:, :1] * 0], 1) for each in (scores, expected))
     best = table[np.arange(channels)[:, None], scores[:, table].argmax(2)]
     score, value = (np.take_along_axis(each, best, 1) for each in (scores, expected))
-    return Verdict(score, np.append(about, 0)[best] >= channels, value)
+    return Verdict(score, np.append(about // channels if measures is None else measures, 0)[best], value)
