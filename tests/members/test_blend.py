@@ -118,7 +118,7 @@ def test_features_are_computed_once_a_fit(monkeypatch):
 
 def test_a_forecasters_weights_follow_its_members_errors():
     table = seasons(2000)
-    model = Forecaster(12, steps=2).fit(table[:1600])
+    model = Forecaster(12, members=["transformer", "ridge"], steps=2).fit(table[:1600])
     assert model.members_["weight"].idxmax() == model.members_["score"].idxmin() == "ridge"
     alone = Forecaster(12, members="ridge").fit(table[:1600])
     assert alone.members_["score"]["ridge"] == pytest.approx(alone.backtest(table)["mse"] ** 0.5, rel=0.15)

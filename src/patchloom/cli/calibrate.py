@@ -8,7 +8,6 @@ import patchloom
 from patchloom.cli.options import READING, Data, Model, ModelOut, pick, shared
 from patchloom.cli.terminal import tell
 from patchloom.errors import InputError
-from patchloom.store.folder import check_destination
 
 
 @shared("", READING, "device")
@@ -21,6 +20,8 @@ def calibrate(
     **options: Any,
 ) -> None:
     """Give a detector the normal running of other machines, without training."""
+    from patchloom.store.folder import check_destination
+
     check_destination(out)
     detector = patchloom.load(model, device=options["device"])
     if not hasattr(detector, "calibrate"):

@@ -145,8 +145,10 @@ class Rhythm:
         longest = max(parts, key=len).features[0]
         with warnings.catch_warnings(action="ignore"):
             unit, within = np.nanstd(longest, 1), np.nanmean(longest[len(longest) // 2 :], 1)
+            change = np.nanstd(np.diff(longest), 1)
         # A step's mean of a faster wave is only an alias of it.
-        swings = np.flatnonzero(unit > np.append(within, within / 4) + 1e-6)[:256]
+        is_slow = unit > np.maximum(np.append(within, within / 4), change) + 1e-6
+        swings = np.flatnonzero(is_slow)[:256]
         periods = [each for row in swings[:_MOST_FEATURES] for each in likely_seasons([longest[row]], 2)]
         periods = [each for each in periods if _SHORTEST <= each <= longest.shape[1] // 4]
         alike = {period: np.array([_correlation(longest[row], period) for row in swings]) for period in set(periods)}
