@@ -279,3 +279,14 @@ def test_scores_come_for_each_file_beside_hotellings_chart(tmp_path):
 def test_a_member_that_cannot_apply_is_refused(members, cause):
     with pytest.raises(InputError, match=cause):
         AnomalyDetector(members=members, steps=1).fit(np.random.default_rng(0).normal(size=2000))
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "UTC+05:30"])
+def test_the_time_of_day_is_that_of_the_training_data_s_zone(zone):
+    model = AnomalyDetector(steps=10).fit(shifts(21).tz_localize(zone))
+    assert model.alarms(shifts(9, 3, "2024-04-01").tz_localize(zone).tz_convert("UTC")).empty
+
+
+def test_machines_that_wake_together_are_still_snapshots():
+    table = pd.concat(pd.concat(bursts(0, 14)).assign(machine=name) for name in "ab")
+    assert "one every 10 min, a normal for each of 2" in AnomalyDetector(group="machine").fit(table).describe()

@@ -94,7 +94,9 @@ class DetectionFitter(Fitter[AnomalyDetector, Dataset]):
             faulty(test, normal)  # refuses labels with no normal one, before the fit
             return replace(score_alarms(self.fit(heads(lengths), 1, rpm=rpm).predictor_, test, normal), split=GIVEN)
         starts = self._test_starts(data, lengths)
-        members = {"members": "snapshot"} if self.template.bursts_in(heads(lengths).recordings) else {}  # for both fits
+        members = (
+            {"members": "snapshot"} if self.template.bursts_in(machines_in(heads(lengths))) else {}
+        )  # for both fits
         with collected_notes() if holdout.refits else nullcontext():  # only notes on the saved model are shown
             model = self.fit(heads(starts), 1 + holdout.refits, rpm=rpm, **members)
         result = score_alarms(model.predictor_, data, normal, starts)
@@ -106,7 +108,7 @@ class DetectionFitter(Fitter[AnomalyDetector, Dataset]):
     def _test_starts(self, data: Dataset, lengths: list[int]) -> list[int]:
         """The last fifth of each one's normal running; of snapshots in a file each, the last fifth of the files."""
         bursts = self.template.bursts_in(
-            [each.head(end) for each, end in zip(data.recordings, lengths, strict=True) if end]
+            [each.head(end) for each, end in zip(machines_in(data), lengths, strict=True) if end]
         )
         if bursts is None or 2 * bursts[0] < np.median(lengths):
             return [round(length * (1 - TEST_SHARE)) for length in lengths]

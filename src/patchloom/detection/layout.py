@@ -3,7 +3,9 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import timezone
 from typing import Self
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -38,6 +40,7 @@ class DetectorLayout(Layout, frozen=True, kw_only=True):
     totals: list[int] = []  # noqa: RUF012  the channels that are watched by their increments
     snapshots: bool = False  # each step is one burst
     interval: float | None = None  # the seconds from one burst to the next, if known
+    zone: str | None = None  # of the normal data's dates: its hours of the day are those of this zone
 
     @classmethod
     def of_snapshots(cls, schema: Schema, length: int, interval: float | None) -> Self:
@@ -100,12 +103,20 @@ class DetectorLayout(Layout, frozen=True, kw_only=True):
             samples[:, self.totals] = increments(recent("totals", samples[:, self.totals], 1, memory))[..., 1:]
         return samples
 
+    def wall_seconds(self, timeline: Timeline, ends: np.ndarray) -> np.ndarray | None:
+        """For the middle of the steps that end at these columns; None where there are no dates."""
+        if timeline.clock.origin is None or timeline.rate is None:
+            return None
+        stamps = pd.DatetimeIndex(timeline.stamps(ends - 1))
+        stamps = stamps.tz_convert(self.zone) if stamps.tz and self.zone else stamps
+        return seconds_since_monday(stamps) - (self.architecture.stride - 1) / (2 * timeline.rate)
+
     def steps_in(self, corpus: Corpus) -> list[Steps]:
         """Of each signal that has a whole one."""
         stride, scaled, parts = self.architecture.stride, self.scaling(), []
         for signal, first in zip(corpus.signals, corpus.offsets, strict=False):
             if count := len(signal) // stride:
-                wall = wall_seconds(signal.timeline, stride * np.arange(1, count + 1), stride)
+                wall = self.wall_seconds(signal.timeline, stride * np.arange(1, count + 1))
                 parts.append(Steps(scaled(corpus.samples[first : first + count * stride].T[None]), stride, wall))
         return parts
 
@@ -148,7 +159,9 @@ class DetectorLayout(Layout, frozen=True, kw_only=True):
         mask_glitches(corpus.samples, self.schema.channels)
         schema = self.schema.measured(corpus.samples)
         stds = short_term_std(corpus.samples, stride * (1 if self.snapshots else 16), schema).tolist()
-        return structs.replace(layout, schema=schema, short_term_std=stds), corpus
+        zone = getattr(recordings[0].clock.origin, "tzinfo", None)
+        name = str(zone) if isinstance(zone, ZoneInfo | timezone) else None
+        return structs.replace(layout, schema=schema, short_term_std=stds, zone=name), corpus
 
     def scaling(self) -> Callable[[np.ndarray], np.ndarray]:
         """From (B, C, L) samples to the network's input."""
@@ -156,13 +169,6 @@ class DetectorLayout(Layout, frozen=True, kw_only=True):
 
         limit = _WILDEST * std
         return lambda samples: np.minimum(np.maximum(np.subtract(samples, mean, order="C"), -limit), limit) / std
-
-
-def wall_seconds(timeline: Timeline, ends: np.ndarray, stride: int) -> np.ndarray | None:
-    """For the middle of the steps that end at these columns; None where there are no dates."""
-    if timeline.clock.origin is None or timeline.rate is None:
-        return None
-    return seconds_since_monday(pd.DatetimeIndex(timeline.stamps(ends - 1))) - (stride - 1) / (2 * timeline.rate)
 
 
 def _in_bursts(signal: Signal, length: int) -> Signal:

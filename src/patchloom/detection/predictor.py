@@ -15,7 +15,7 @@ from patchloom.data.watch import STATES
 from patchloom.detection.baseline import Hotelling
 from patchloom.detection.events import STOPPED_SCORE, events
 from patchloom.detection.faults import machines_in
-from patchloom.detection.layout import DetectorLayout, wall_seconds
+from patchloom.detection.layout import DetectorLayout
 from patchloom.detection.members.base import Steps
 from patchloom.detection.members.snapshots import measure_names
 from patchloom.detection.members.watchers import Verdict, Watchers
@@ -113,7 +113,7 @@ class DetectorPredictor(Predictor[DetectorState, NextPatchTransformer]):
 
         def answer(samples: np.ndarray, count: int, memory: Memory) -> Columns:
             samples = layout.readings(samples, memory)
-            wall = wall_seconds(*memory.ends, stride) if watchers.calendar and memory.ends else None
+            wall = layout.wall_seconds(*memory.ends) if watchers.calendar and memory.ends else None
             steps = Steps(scaled(samples), stride, wall)
             verdicts, share, warming_up = self._level_and_shape(steps, memory, by_channel)
             verdicts |= watchers.verdicts(steps, memory)

@@ -46,8 +46,12 @@ class Relations:
         if not len(features) or (~np.isnan(together).all(1)).sum() < _LEAST_ROWS:
             return None
         centres, stds = _states(together[:, features])
-        # A change of state looks like drift, but is none.
-        changes = np.append(drifts, np.zeros(channels))[features].astype(int) * (len(centres) == 1)
+        # Changes hide a lasting offset, so they are read only where drift is much of all variation. A change of state
+        # looks like drift, but is none.
+        with warnings.catch_warnings(action="ignore"):
+            quarters = np.nanvar([np.nanmean(each, 0) for each in np.array_split(together[:, features], 4)], 0)
+        drifting = np.append(drifts, np.zeros(channels, bool))[features] & (quarters > 0.2 * np.square(stds[0]))
+        changes = drifting.astype(int) * (len(centres) == 1)
         blank = replace(blank, features=features, changes=changes)
         rows = [blank._rows(part, Memory())[0][0].T for part in parts]
         centres, stds = _one_state(np.concatenate(rows)) if changes.any() else (centres, stds)

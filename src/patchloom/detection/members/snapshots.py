@@ -25,7 +25,7 @@ _LEAST_EDGE = 0.04  # of the logarithms
 
 def find_bursts(recordings: Sequence[Recording], always: bool) -> tuple[int, float | None] | None:
     """The samples in a burst and the seconds from one to the next, if known. None unless these are snapshots."""
-    lengths, starts, pauses = list[int](), list[float](), 0
+    lengths, starts, pauses = list[int](), dict[object, list[float]](), 0  # the starts of each machine
     for recording in recordings:
         times, rate = recording.main.times, recording.rate
         firsts = np.zeros(1, np.int64)
@@ -33,10 +33,12 @@ def find_bursts(recordings: Sequence[Recording], always: bool) -> tuple[int, flo
             firsts = np.flatnonzero(np.diff(times, prepend=-np.inf) * rate > _SHORTEST)
         lengths, pauses = lengths + np.diff(firsts, append=len(recording)).tolist(), pauses + len(firsts) - 1
         if times is not None:
-            starts += (times[firsts] + (recording.clock.origin.timestamp() if recording.clock.origin else 0)).tolist()
+            origin = recording.clock.origin.timestamp() if recording.clock.origin else 0
+            starts.setdefault(recording.series, []).extend(times[firsts] + origin)
     typical, rate = float(np.median(lengths)), recordings[0].rate
     alike = [length for length in lengths if abs(length / typical - 1) < 0.1]
-    interval = float(np.median(np.diff(np.sort(starts)))) if len(starts) == len(lengths) > 1 else 0.0
+    intervals = [each for own in starts.values() for each in np.diff(np.sort(own))]
+    interval = float(np.median(intervals)) if len(intervals) + len(starts) == len(lengths) > len(starts) else 0.0
     apart = bool(rate and interval > 2 * typical / rate)
     if not always:
         if len(alike) < max(LEAST_BURSTS, 0.8 * len(lengths)) or not _SHORTEST <= typical <= _LONGEST:
