@@ -21,6 +21,7 @@ from patchloom.nn.norms import RevIN, hold_last, masked_mean
 _LEVEL_RATES = (1.0, 0.7, 0.45, 0.25, 0.12, 0.05, 0.015)  # the weight of the newest sample
 _SLOPE_RATES = (0.005, 0.05, 0.2)
 _TRENDS = ((0, 0.7, 1.0), (1, 0.7, 0.97), (2, 1.0, 0.9))  # which slope, how much of it, and its damping
+_STRAIGHT = 2.0  # an undamped line counts only if it errs this many times less than the other rules
 _REVERSIONS = ((6, 0.95), (5, 0.7))  # which slow level a fast one returns to, and the share left after a step
 _SEASON_DECAYS = (0.4, 0.7, 0.9)  # of a cycle's weight; their weights are averaged
 _LONE_CYCLE = 0.7  # how much of its shape is kept, with no other to compare it with
@@ -78,6 +79,7 @@ class Smoother(torch.nn.Module):
     """(rows, context) to (rows, horizon), in float64 and in the input's units."""
 
     rules: Tensor
+    handicaps: Tensor
     origins: Tensor
     level_weights: Tensor
     slope_weights: Tensor
@@ -97,7 +99,9 @@ class Smoother(torch.nn.Module):
             return np.where(weights > 1e-200, weights, 0).reshape(self.length, -1)  # denormal numbers are slow
 
         tables = {"level_weights": decays(_LEVEL_RATES), "slope_weights": decays(_SLOPE_RATES)}
-        for name, table in (tables | {"rules": _rules(horizon), "origins": origins}).items():
+        rules = _rules(horizon)
+        handicaps = np.append(np.ones(len(rules) - 1), _STRAIGHT)
+        for name, table in (tables | {"rules": rules, "handicaps": handicaps, "origins": origins}).items():
             self.register_buffer(name, torch.from_numpy(table), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -136,7 +140,7 @@ class Smoother(torch.nn.Module):
             counts = (recency * ~truth.isnan()).to(x.dtype)
             misses = (features @ self.rules[..., step - 1].T - truth.nan_to_num().unsqueeze(-1)).abs()
             evidence = (counts.sum(-1, keepdim=True) / max(1, step / self.stride)) ** 0.6
-            cost = cost + evidence * ((counts.unsqueeze(1) @ misses)[:, 0] + 1e-9).log()
+            cost = cost + evidence * ((counts.unsqueeze(1) @ misses)[:, 0] * self.handicaps + 1e-9).log()
         weights = (-_SHARPNESS * cost).softmax(-1)
         return (weights.unsqueeze(-1) * features[:, -1:]).flatten(1) @ self.rules.flatten(0, 1)
 
@@ -152,7 +156,7 @@ def _rules(horizon: int) -> np.ndarray:
             rules.append(level + unit[len(_LEVEL_RATES) + slope] * share * reach)
         for slow, left in _REVERSIONS if rate > 0.2 else ():
             rules.append(unit[slow] + (level - unit[slow]) * (left**steps).round(12))
-    return np.array(rules)
+    return np.array([*rules, unit[0] + unit[len(_LEVEL_RATES)] * steps])  # the undamped line is last
 
 
 class _Season(torch.nn.Module):
