@@ -43,7 +43,8 @@ from patchloom.store.paths import are_paths
 from patchloom.streaming.live import LiveStream
 from patchloom.streaming.opening import joined_rows
 
-_MEMBERS = [*MEMBERS, RELATION, CYCLE, SNAPSHOT]
+_STEP_MEMBERS = [*MEMBERS, RELATION, CYCLE]
+_MEMBERS = [*_STEP_MEMBERS, SNAPSHOT]
 
 
 @dataclass(eq=False, repr=False)
@@ -101,7 +102,7 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
                 layout = self._layout(recordings, self.fixed_rpm or getattr(X, "rpm", None))
             else:
                 layout = self.inherit(earlier.state.layout, recordings)
-            members = [SNAPSHOT] if layout.snapshots else named or _MEMBERS[:-1]
+            members = _members_for(layout, named)
             tolerance, machines = self._tolerance(layout), _measured(layout, recordings)
             network = new_network(layout).to(device)
             if earlier is not None:
@@ -157,7 +158,7 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
             _measured(old.layout, recordings, bool(group or old.machines)),
         )
         named = member_names(self.members, _MEMBERS)
-        members = [SNAPSHOT] if old.layout.snapshots else named or _MEMBERS[:-1]
+        members = _members_for(old.layout, named)
         normals = {
             name: measure_normal(
                 network, own, corpus, np.zeros(len(corpus.signals), np.int64), tolerance, members, bool(named)
@@ -250,6 +251,10 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
         """For each sample, True if its score is over `threshold_`, or if it has none: no data is never normal."""
         scores, threshold = self.anomaly_score(X, executor), self.threshold_
         return [~(case <= threshold) for case in scores] if isinstance(scores, list) else ~(scores <= threshold)
+
+
+def _members_for(layout: DetectorLayout, named: Sequence[str] | None) -> Sequence[str]:
+    return [SNAPSHOT] if layout.snapshots else named or _STEP_MEMBERS
 
 
 def _normal_recordings(

@@ -107,11 +107,10 @@ class DetectionFitter(Fitter[AnomalyDetector, Dataset]):
 
     def _test_starts(self, data: Dataset, lengths: list[int]) -> list[int]:
         """The last fifth of each one's normal running; of snapshots in a file each, the last fifth of the files."""
-        bursts = self.template.bursts_in(
-            [each.head(end) for each, end in zip(machines_in(data), lengths, strict=True) if end]
-        )
+        recordings = machines_in(data)
+        bursts = self.template.bursts_in([each.head(end) for each, end in zip(recordings, lengths, strict=True) if end])
         if bursts is None or 2 * bursts[0] < np.median(lengths):
             return [round(length * (1 - TEST_SHARE)) for length in lengths]
-        machines = [each.series for each in machines_in(data)]
+        machines = [each.series for each in recordings]
         files = pd.DataFrame({"normal": np.array(lengths) > 0}).groupby(pd.factorize(pd.Series(machines))[0])["normal"]
         return np.where(files.cumsum() <= (files.transform("sum") * (1 - TEST_SHARE)).round(), lengths, 0).tolist()
