@@ -15,6 +15,7 @@ from benchmarks import (
     everyday,
     few_photos,
     images,
+    inspection,
     plants,
     pretraining,
     reading,
@@ -40,6 +41,7 @@ SUITES = {
     "rigs": rigs,
     "reading": reading,
     "images": images,
+    "inspection": inspection,
     "few_photos": few_photos,
     "basics": basics,
     "commands": commands,
@@ -54,7 +56,8 @@ def machine() -> str:
         f"{facts.get('model name', 'a processor')} (family {facts.get('cpu family')}, model {facts.get('model')})"
     )
     libraries = [f"{name} {version(name)}" for name in ("torch", "openvino", "transformers")]
-    libraries += (ROOT / "benchmarks" / "peers.txt").read_text().replace("==", " ").splitlines()
+    for peers in "peers.txt", "photo-peers.txt":
+        libraries += (ROOT / "benchmarks" / peers).read_text().replace("==", " ").splitlines()
     bf16 = "with" if "bf16" in facts.get("flags", "") else "without"
     return f"{len(os.sched_getaffinity(0))} cores of {processor}, {bf16} bf16, no GPU.\n{', '.join(libraries)}."
 

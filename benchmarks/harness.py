@@ -19,28 +19,28 @@ QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false", "PY
 
 
 @cache
-def peer_python() -> Path:
-    """The sensor peers pin older libraries than patchloom, so they get an environment of their own."""
-    folder = ROOT / ".peers"
+def peer_python(name: str = "peers") -> Path:
+    """The peers pin other libraries than patchloom, so each list of them gets an environment of its own."""
+    folder = ROOT / f".{name}"
     python = folder / "bin" / "python"
     if not (folder / "ready").exists():
         venv.create(folder.resolve(), with_pip=True)
-        pip = [python, "-m", "pip", "--quiet"]
-        subprocess.run(
-            [*pip, "install", "-c", ROOT / "constraints.txt", "-r", ROOT / "benchmarks/peers.txt"], check=True
-        )
-        # tsai brings torchvision, which fails to import beside a CPU-only torch.
-        subprocess.run([*pip, "uninstall", "--yes", "torchvision"], check=True)
+        pip, wanted = [python, "-m", "pip", "--quiet"], ["-r", ROOT / "benchmarks" / f"{name}.txt"]
+        pinned = ["-c", ROOT / "constraints.txt"] if name == "peers" else []
+        subprocess.run([*pip, "install", *pinned, *wanted], check=True)
+        if pinned:  # tsai brings torchvision, which fails to import beside a CPU-only torch
+            subprocess.run([*pip, "uninstall", "--yes", "torchvision"], check=True)
         (folder / "ready").touch()
     return python
 
 
-def measure(contender: Callable[..., dict[str, Any]], *arguments: Any, peer: bool = False) -> dict[str, Any]:
+def measure(contender: Callable[..., dict[str, Any]], *arguments: Any, peer: bool | str = False) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result.json")
         call = json.dumps([contender.__module__, contender.__name__, arguments, str(result)], default=str)
+        python = peer_python("peers" if peer is True else peer) if peer else sys.executable
         done = subprocess.run(
-            [peer_python() if peer else sys.executable, "-m", "benchmarks.harness", call],
+            [python, "-m", "benchmarks.harness", call],
             cwd=scratch,
             env=os.environ | QUIET | {"PYTHONPATH": str(ROOT)},
             capture_output=True,

@@ -33,6 +33,8 @@ def cases(given):
         return table.assign(date=pd.to_datetime(table["date"]))
     if "events" in given:
         return [Recording.from_events(np.array(times), np.array(values)) for times, values in given["events"]]
+    if "deep" in given:
+        return np.array(given["deep"], np.uint16)
     if "rates" in given:
         return [Recording.from_arrays({"fast": (x, 32), "slow": (y[::8], 4)}) for x, y in np.array(given["rates"])]
     return np.array(given["photos"], np.uint8) if "photos" in given else np.array(given["array"])
@@ -43,17 +45,24 @@ def answers(model, given):
     if model.kind == "forecaster":
         result = model.predict_quantiles(x)
         return result.select_dtypes("number").to_numpy() if "table" in given else result
-    method = {"detector": "anomaly_score", "regressor": "predict", "pretrained": "embed"}.get(model.kind)
+    method = {
+        "detector": "anomaly_score",
+        "image detector": "anomaly_score",
+        "regressor": "predict",
+        "pretrained": "embed",
+    }.get(model.kind)
     return getattr(model, method or "predict_proba")(x)
 
 
-def photo_model(optimized):
+def photo_model(optimized, fit=None):
     from transformers import ViTConfig, ViTImageProcessorPil, ViTModel
 
     with tempfile.TemporaryDirectory() as scratch:
         sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
         ViTModel(ViTConfig(image_size=16, patch_size=4, initializer_range=0.2, **sizes)).save_pretrained(scratch)
         ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(scratch)
+        if fit:
+            yield fit(scratch)
         model = patchloom.ImageClassifier(scratch, finetune=1, steps=5).fit(*marked(20)).model_
         if optimized:
             checkpoint = in_int8(model, list(marked(20)[0][:, :16, :16]))
@@ -145,11 +154,20 @@ def recipes():
     one = {"table": dated[140:200].to_dict("list")}
     yield "detector-fleet", lambda: AnomalyDetector(group="store", steps=20).fit(cases({"table": dated})), one
     yield "forecaster-backbone", lambda: with_backbone(table), series
+    if FORMAT < 6:
+        return
+    deep, names = marked(20)[0].astype(np.uint16) * 4 + 29_000, ["good", "pit"] * 10
+    given = {"deep": deep[:2, ::5, ::5].tolist()}
+    detect = lambda backbone: patchloom.ImageAnomalyDetector(backbone, bank_size=64).fit(deep[::2])  # noqa: E731
+    yield "image-detector", lambda: photo_model(False, detect), given
+    classify = lambda backbone: patchloom.ImageClassifier(backbone, miss_rate=0.2).fit(deep, names)  # noqa: E731
+    yield "image-patches", lambda: photo_model(False, classify), given
 
 
 if __name__ == "__main__":
     for name, fit, given in recipes():
-        if not (folder := FOLDER / f"{FORMAT}-{name}").exists():
+        unchanged = FORMAT == 6 and not name.startswith("image")  # that format changed only image models
+        if not (folder := FOLDER / f"{FORMAT}-{name}").exists() and not unchanged:
             made = fit()
             (made if hasattr(made, "save") else next(made)).save(folder)
             model = patchloom.load(folder, precision="float32")

@@ -11,6 +11,7 @@ from helpers import marked, picture, python, waves
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy.special import softmax
 
 import patchloom
 from patchloom import InputError, nn
@@ -19,7 +20,6 @@ from patchloom.reading.formats.images import preprocess
 from patchloom.runtime import graphs
 from patchloom.vision.model import ImageModel
 from patchloom.vision.optimizing import Agreement, chances_of_change, in_int8
-from patchloom.vision.runner import margins
 
 TIMM = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -91,7 +91,8 @@ def test_an_answer_never_depends_on_the_batch_and_survives_saving(optimized, tmp
 def test_close_calls_get_the_originals_answer(optimized, tiny_checkpoint):
     images, original = varied(60), patchloom.load(tiny_checkpoint)
     fast = ImageModel(replace(optimized.checkpoint, second_look=0.0)).predict_logits(images)
-    close = margins(fast) < (bound := float(np.median(margins(fast))))
+    margins = np.ptp(np.sort(softmax(fast, 1))[:, -2:], axis=1)
+    close = margins < (bound := float(np.median(margins)))
     optimized = ImageModel(replace(optimized.checkpoint, second_look=bound))
     assert 0 < close.sum() < 60
     np.testing.assert_array_equal(
@@ -115,13 +116,14 @@ def test_a_processor_whose_int8_overflows_gets_narrower_weights():
 
 
 def test_agreement_and_its_interval():
-    truth = np.tile([9.0, 1, 0], (100, 1))
-    found = Agreement.of(np.where(np.arange(100)[:, None] < 5, [9, 0, 1], truth), truth, width=1)
+    found = Agreement.of(np.arange(100) >= 5)
     assert (found.value, found.low, found.high) == pytest.approx((0.95, 0.8882, 0.9785), abs=1e-4)  # Wilson's
     random = np.random.default_rng(0)
     logits = 3 * random.standard_normal((3000, 20))
     noisy = logits + 0.3 * random.standard_normal(logits.shape)
-    assert 0.8 < chances_of_change(noisy, logits).mean() / (noisy.argmax(1) != logits.argmax(1)).mean() < 2.2
+    changed = noisy.argmax(1) != logits.argmax(1)
+    margin, true_margin = (np.ptp(np.sort(softmax(each, 1))[:, -2:], axis=1) for each in (noisy, logits))
+    assert 0.7 < chances_of_change(margin, np.where(changed, -1, 1) * true_margin).mean() / changed.mean() < 1.4
 
 
 def test_optimize_from_the_command_line(cli, tiny_checkpoint, tmp_path):

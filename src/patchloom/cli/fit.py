@@ -24,7 +24,7 @@ _HOLDOUT = "test test_groups folds refit"
 
 @app.command("classify", help="Label photos, or windows of recordings.")
 @app.command("regress", help="Give a number for windows of recordings.")
-@shared(_OF_WINDOWS, _TRAINING, "precision", _RUNNING, "report")
+@shared(_OF_WINDOWS, "image_size", _TRAINING, "precision", _RUNNING, "report")
 def fit_windows(
     command: typer.Context,
     data: Data,
@@ -38,20 +38,16 @@ def fit_windows(
     causal: Annotated[bool, Option(help="Answer at every stride of a stream, from cached attention.")] = False,
     backbone: Annotated[str, Option(help="For photos: a hub name, a folder, scratch, or auto (DINOv2).")] = "auto",
     finetune: Annotated[str, Option(help="For photos: head, all, a number of last blocks, or auto.")] = "auto",
-    image_size: Annotated[str, Option(help="For photos: a side (224), height x width (224x336) or auto.")] = "auto",
     **options: Any,
 ) -> None:
     from patchloom.reading.labelled.photos import holds_photos
 
     options, classify = dict(command.params) | options, command.info_name == "classify"
-    defaults = {parameter.name: parameter.default for parameter in command.command.params}
-    changed = {name for name, value in options.items() if value != defaults[name]}
+    changed = _changed(command, options)
     if backbone != "auto" or holds_photos(data):
-        usable = {"data", "out", "label", "group", "json", "report", *_HOLDOUT.split()}
-        _refuse(changed - usable - set(patchloom.ImageClassifier().get_params()), "recordings, but these are photos")
         if not classify:
             raise InputError("these are photos, which can be classified but not regressed")
-        return _fit(patchloom.ImageClassifier, data, out, options)
+        return _fit_photos(patchloom.ImageClassifier, data, out, options, changed)
     _refuse(changed & {"backbone", "finetune", "image_size", "precision"}, "photos, but these are recordings")
     _refuse(changed & {"target"} if classify else set(), "fit regress")
     _refuse(set() if classify else changed & {"normal", "miss_rate"}, "fit classify")
@@ -76,16 +72,38 @@ def fit_forecaster(
     _fit(patchloom.Forecaster, data, out, options | {"backbone": backbone, "validation": validation})
 
 
-@app.command("detect", help="Learn normal running, to raise alarms at anything else.")
-@shared("normal group test members history align", _TRAINING, _RUNNING, "report")
+@app.command("detect", help="Learn normal running or good photos, to raise alarms at anything else.")
+@shared("normal group test members history align", "image_size", _TRAINING, "precision", _RUNNING, "report")
 def fit_detector(
+    command: typer.Context,
     data: Data,
     out: ModelOut,
-    false_alarms: Annotated[str, Option(help="The tolerable rate ('1/day') or share of the time (0.01).")] = "auto",
+    false_alarms: Annotated[
+        str, Option(help="The tolerable rate ('1/day'), or share (0.01) of the time or of good photos.")
+    ] = "auto",
     label: Annotated[str | None, Option(help="A column that marks faults. They are scored, never trained on.")] = None,
+    backbone: Annotated[str, Option(help="For photos: a hub name, a folder, or auto (DINOv2).")] = "auto",
+    bank_size: Annotated[str, Option(help="For photos: how many good patches to keep, or auto.")] = "auto",
     **options: Any,
 ) -> None:
-    _fit(patchloom.AnomalyDetector, data, out, options | {"false_alarms": false_alarms, "label": label})
+    from patchloom.reading.labelled.photos import holds_photos
+
+    changed = _changed(command, options := dict(command.params) | options)
+    if backbone != "auto" or holds_photos(data):
+        return _fit_photos(patchloom.ImageAnomalyDetector, data, out, options, changed)
+    _refuse(changed & {"bank_size", "image_size", "precision"}, "photos, but these are recordings")
+    return _fit(patchloom.AnomalyDetector, data, out, options)
+
+
+def _changed(command: typer.Context, options: dict[str, Any]) -> set[str]:
+    defaults = {parameter.name: parameter.default for parameter in command.command.params}
+    return {name for name, value in options.items() if value != defaults[name]}
+
+
+def _fit_photos(estimator: type[Any], data: list[str], out: Path, options: dict[str, Any], changed: set[str]) -> None:
+    usable = {"data", "out", "label", "group", "normal", "json", "report", *_HOLDOUT.split(), *estimator().get_params()}
+    _refuse(changed - usable, "recordings, but these are photos")
+    _fit(estimator, data, out, options)
 
 
 def _fit(estimator: type[Any], data: list[str], out: Path, options: dict[str, Any]) -> None:

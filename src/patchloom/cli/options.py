@@ -67,6 +67,7 @@ _SHARED: dict[str, tuple[Any, ...]] = {
         None,
         "Let channels meet inside the transformer. Default: on, but off to forecast or detect.",
     ),
+    "image_size": (str, "auto", "For photos: a side (224), height x width (224x336) or auto."),
     "size": (str, "auto", "auto, tiny, small, medium or large."),
     "steps": (str, "auto", "Training steps, or auto."),
     "init": (str, None, "A saved model to go on from."),

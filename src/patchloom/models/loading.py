@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from patchloom.errors import InputError, check_choice, listed
 from patchloom.models.job import Job, Model
+from patchloom.store.checkpoints import DETECTOR as INSPECTOR
 from patchloom.store.checkpoints import KIND as IMAGE
 from patchloom.store.checkpoints import open_checkpoint
 from patchloom.store.chronos import is_chronos
@@ -32,6 +33,7 @@ KINDS = {
     _CHRONOS: Kind("forecasting", "pretrained:PretrainedForecaster", "job:PretrainedForecastJob", ""),
     "detector": Kind("detection", "detector:AnomalyDetector", "job:DetectionJob", "job:DetectionFitter"),
     IMAGE: Kind("vision", "model:ImageModel", "job:ImageJob", "holdout:ImageFitter"),
+    INSPECTOR: Kind("vision", "inspector:ImageInspector", "job:InspectionJob", "holdout:InspectionFitter"),
 }
 
 
@@ -55,15 +57,16 @@ def load(name: str | os.PathLike[str], *, precision: str = "auto", device: str =
         return class_of(_CHRONOS, "model").open(name, precision, device, **options)
     if options:
         raise InputError(f"{listed(options)} is for a pretrained forecaster, but {name} keeps the settings that it has")
-    if is_model(folder) and (saved := open_model(folder)).kind != IMAGE:
+    saved = open_model(folder) if is_model(folder) else None
+    if saved and saved.kind not in (IMAGE, INSPECTOR):
         if str(saved.kind) not in KINDS or saved.kind == _CHRONOS:
             raise InputError(f"{name} holds a model of the unknown kind {saved.kind!r}; upgrade patchloom")
         return class_of(saved.kind, "model").restore(saved, device, precision)
-    return class_of(IMAGE, "model")(open_checkpoint(name), precision, device)
+    return class_of(saved.kind if saved else IMAGE, "model")(open_checkpoint(name), precision, device)
 
 
 def as_model(model: Model | str | os.PathLike[str]) -> Any:
-    """A fitted model from itself or its name. An `ImageClassifier` gives the image model that it made."""
+    """A fitted model from itself or its name. An estimator of photos gives the model that it made."""
     if isinstance(model, str | os.PathLike):
         return load(model)
     if getattr(model, "kind", None) not in KINDS:

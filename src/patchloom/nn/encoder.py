@@ -73,12 +73,19 @@ class Encoder(nn.Module):
         self.norm = nn.LayerNorm(config.width, config.norm_eps)
 
     def forward(
-        self, tokens: Tokens, cache: Cache | None = None, *, keep: int | None = None, maps: list[Tensor] | None = None
+        self,
+        tokens: Tokens,
+        cache: Cache | None = None,
+        *,
+        keep: int | None = None,
+        maps: list[Tensor] | None = None,
+        states: list[Tensor] | None = None,
     ) -> Tokens:
         """With a `cache`, a banded encoder goes on from the tokens of earlier calls.
 
         With `keep`, only the first tokens are returned, and the last block skips the work for the others.
         `maps` is given each block's attention, (B, heads, N, N); no token is merged then.
+        `states` is given each block's output, before the final LayerNorm.
         """
         x, band, turns = tokens.values, self.config.band, None
         if (cache if band is None else keep) is not None:
@@ -99,6 +106,8 @@ class Encoder(nn.Module):
         for layer, block in enumerate(self.blocks, 1):
             view = View(visible, turns, band, cache, layer, attend)
             x = block(x, view, keep if layer == self.config.depth else None, merger)
+            if states is not None:
+                states.append(x)
         if cache is not None:
             cache.steps += x.shape[1]
         if keep is None:

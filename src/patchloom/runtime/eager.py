@@ -30,7 +30,9 @@ class OnGPU:
 
     threads = 2
 
-    def __init__(self, module: nn.Module, shape: tuple[int, ...], device: str, exact: bool, one_shape: bool) -> None:
+    def __init__(
+        self, module: nn.Module, shape: tuple[int, ...], device: str, exact: bool, one_shape: bool, batch: int
+    ) -> None:
         self._device, self._busy = torch.device(device), threading.Lock()
         self._module, self._copies = module.to(device), torch.cuda.Stream(device)
         self._half = not exact and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -38,8 +40,8 @@ class OnGPU:
             for layer in module.modules():
                 if isinstance(layer, nn.Linear | nn.Conv2d):
                     layer.bfloat16()
-        sizes = _GRAPH_BATCHES[-1:] if one_shape else _GRAPH_BATCHES
-        self.batch = sizes[-1] if one_shape else 64
+        sizes = _GRAPH_BATCHES[-1:] if one_shape else [size for size in _GRAPH_BATCHES if size <= batch]
+        self.batch = sizes[-1] if one_shape else batch
         with torch.inference_mode(), torch.cuda.device(self._device):
             self._replays = {size: self._captured((size, *shape)) for size in sizes}
 

@@ -20,17 +20,22 @@ def is_available() -> bool:
 
 
 @cache
-def _openvino() -> Any:
+def openvino() -> Any:
     # OpenVINO reports its own import over the network, and uses a silent stub when this package will not import.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino
+    import openvino as library
 
-    return openvino
+    return library
+
+
+@cache
+def _core() -> Any:
+    return openvino().Core()
 
 
 @cache
 def has_bf16() -> bool:
-    return is_available() and "BF16" in _openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return is_available() and "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 @cache
@@ -44,7 +49,7 @@ def int8_weight_levels() -> int:
     ones.weight.fill_(1), ones.bias.fill_(0)
     probe = Int8Linear(ones, torch.tensor([0.0, 0, 255]).outer(torch.ones(64)), 127)
     white = np.full((1, 16, 64), 255, np.uint8)
-    compiled = _openvino().Core().compile_model(converted(probe, [white]), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = _core().compile_model(converted(probe, [white]), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     return 127 if np.allclose(compiled(white)[0], 255 * 64, 1e-2) else 63
 
 
@@ -55,8 +60,7 @@ class Graph:
     """
 
     def __init__(self, identity: object, build: Callable[[Callable[[Any], Any]], Any], exact: bool) -> None:
-        openvino = _openvino()
-        core = openvino.Core()
+        library, core = openvino(), _core()
         precision = "bf16" if not exact and has_bf16() else "f32"
         settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "THROUGHPUT"}
 
@@ -71,58 +75,55 @@ class Graph:
             self._compiled = compiled()
         else:
             machine = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
-            key = identity, exact, settings, machine, openvino.__version__, _definition()
+            key = identity, exact, settings, machine, library.__version__, _definition()
             self._blob = cached_file(repr(key), exported)
             if not isinstance(self._blob, bytes):  # mapped, not read: the graph keeps pointing into it
-                self._blob = openvino.Tensor(np.memmap(self._blob, mode="c"), shared_memory=True)
+                self._blob = library.Tensor(np.memmap(self._blob, mode="c"), shared_memory=True)
             self._compiled = core.import_model(self._blob, "CPU", settings)
         # One thread more than the graph has streams: it prepares inputs while they compute.
         self.threads: int = self._compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS") + 1
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def run(self, *inputs: np.ndarray) -> np.ndarray:
+        return self.run_all(*inputs)[0]
+
+    def run_all(self, *inputs: np.ndarray) -> list[np.ndarray]:
         try:
             request = self._idle.get_nowait()
         except queue.Empty:
             request = self._compiled.create_infer_request()
-        output = request.infer(list(inputs))[0]
+        outputs = list(request.infer(list(inputs)).to_tuple())
         self._idle.put(request)
-        return output
+        return outputs
 
 
 class PhotoGraph(Graph):
-    """Takes up to `batch` uint8 inputs of a fixed shape at a time."""
+    """Takes one uint8 photo of a fixed shape. With a core for each, batches are no faster."""
 
-    def __init__(
-        self, identity: str | None, module: Callable[[], Any], shape: tuple[int, ...], exact: bool, batch: int = 1
-    ) -> None:
+    batch = 1
+
+    def __init__(self, identity: object, module: Callable[[], Any], shape: tuple[int, ...], exact: bool) -> None:
         def build(compiled: Callable[[Any], Any]) -> Any:
-            network, noise = module(), np.random.default_rng(0).integers(256, size=(batch, *shape), dtype=np.uint8)
-            graph = compiled(converted(network, [noise[:1]]))
-            if batch == 1:
-                return graph
-            # The batched graph is kept only if its output is bit-identical to the single one's.
-            together = compiled(converted(network, [noise]))
-            alone = np.concatenate([graph(image[None])[0] for image in noise])
-            return together if np.array_equal(together(noise)[0], alone) else graph
+            return compiled(
+                converted(module(), [np.random.default_rng(0).integers(256, size=(1, *shape), dtype=np.uint8)])
+            )
 
-        super().__init__(identity and (identity, shape, batch), build, exact)
-        self.batch: int = self._compiled.input().shape[0]
+        super().__init__(identity and (identity, shape), build, exact)
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        return self.run(np.resize(pixels, (self.batch, *pixels.shape[1:])))[: len(pixels)]
+        return self.run(pixels)
 
 
 def converted(module: Any, examples: Sequence[np.ndarray], free_axes: Collection[int] = ()) -> Any:
     """A module as a graph for inputs like the `examples`, but of any length on the `free_axes`."""
     import torch
 
-    openvino, tensors = _openvino(), tuple(map(torch.from_numpy, examples))
+    library, tensors = openvino(), tuple(map(torch.from_numpy, examples))
     shapes = [[-1 if axis in free_axes else size for axis, size in enumerate(each.shape)] for each in examples]
-    inputs = [(shape, openvino.Type(each.dtype)) for shape, each in zip(shapes, examples, strict=True)]
+    inputs = [(shape, library.Type(each.dtype)) for shape, each in zip(shapes, examples, strict=True)]
     with warnings.catch_warnings(action="ignore"), torch.no_grad():  # tracing warns that shapes become fixed
         traced = torch.jit.trace(module, tensors, check_trace=False)
-        return openvino.convert_model(traced, example_input=tensors, input=inputs)
+        return library.convert_model(traced, example_input=tensors, input=inputs)
 
 
 def _definition() -> list[bytes]:

@@ -19,7 +19,6 @@ GIVEN = "the test data given"
 
 
 class Estimator(Protocol):
-    time_limit: float | None
     stopped_: str | None
 
     def fit(self, X: Any) -> Self: ...
@@ -80,22 +79,26 @@ class Fitter(Generic[JobEstimator, Data]):
         """From whatever the estimator's `fit` takes. With `test`, the data is only to be scored on."""
         raise NotImplementedError
 
+    def settled(self, data: Data, holdout: Holdout[Data]) -> Holdout[Data]:
+        """The holdout, given any test part that the data names itself."""
+        return holdout
+
     def score(self, data: Data, holdout: Holdout[Data]) -> Evaluation:
         """Fit, score, and refit if the holdout says so."""
         raise NotImplementedError
 
     def fit(self, data: Any, fits_left: float, **settings: Any) -> JobEstimator:
         """The time that is left is shared evenly among this fit and the others to come."""
-        limit, now = self.template.time_limit, time.monotonic()
-        if limit is not None:
-            self._deadline = self._deadline or now + check_positive("time_limit", limit)
-            limit = max(1e-3, (self._deadline - now) / fits_left)
-        model = clone(self.template).set_params(time_limit=limit, **settings)
+        whole, now = getattr(self.template, "time_limit", None), time.monotonic()
+        if whole is not None:
+            self._deadline = self._deadline or now + check_positive("time_limit", whole)
+            settings["time_limit"] = max(1e-3, (self._deadline - now) / fits_left)
+        model = clone(self.template).set_params(**settings)
         try:
             return model.fit(data)
         finally:
             if model.__sklearn_is_fitted__() and (self.model is None or model.stopped_ != "interrupted"):
-                self.model = model.set_params(time_limit=self.template.time_limit)
+                self.model = model if whole is None else model.set_params(time_limit=whole)
 
 
 def announce_channels(recordings: Sequence[Recording]) -> None:

@@ -142,10 +142,14 @@ def _by_time(segments: pd.DataFrame, classes: np.ndarray, count: int) -> list[pd
     return tests
 
 
+def photo_units(photos: Photos) -> pd.Series:
+    """A number for each photo, which is the same within a group and for copies."""
+    return joined_units(photos.table["group" if photos.grouped else "digest"], photos.table["digest"])
+
+
 def photo_folds(photos: Photos, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """The training and test rows of up to `count` folds. A group, or the copies of a photo, stay together."""
     table = photos.table
-    units = joined_units(table["group" if photos.grouped else "digest"], table["digest"])
-    fold = deal(units, pd.factorize(table["label"])[0], count)
+    fold = deal(photo_units(photos), pd.factorize(table["label"])[0], count)
     splits = [(np.flatnonzero(fold != index), np.flatnonzero(fold == index)) for index in range(count)]
     return [(train, test) for train, test in splits if len(test) and table["label"].iloc[train].nunique() > 1]

@@ -14,12 +14,13 @@ import numpy as np
 
 from patchloom.errors import InputError
 from patchloom.store.cache import file_checksum
-from patchloom.store.configs import EncoderConfig, Preprocessing, ViTConfig
+from patchloom.store.configs import FULL_16_BITS, EncoderConfig, Levels, Preprocessing, ViTConfig
 from patchloom.store.folder import SavedModel, is_model, open_model
 from patchloom.store.hub import locate
 from patchloom.store.tensors import Shapes, find_weights, read_json, read_shapes, reading, shards_of
 
-KIND = "image"
+KIND, DETECTOR = "image", "image detector"
+HEADS = ("head.", "memory.")  # what the names of the tensors that are not the backbone's start with
 _BIT_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)  # mean and std
 
 
@@ -33,9 +34,23 @@ class Checkpoint:
     saved: SavedModel | None = None
     changed: Mapping[str, np.ndarray] = field(default_factory=dict)  # tensors that replace those in `weights`
     int8: bool = False  # its tensors include the input ranges that int8 needs
-    second_look: float = 0.0  # a photo whose two best probabilities are closer than this runs again, `unoptimized`
+    second_look: float = 0.0  # a photo whose answer is a closer call than this runs again, `unoptimized`
     seen: tuple[str, ...] = ()  # checksums of the photos that it was fitted on
     problem: str = "single_label"  # or "multi_label", whose classes are each a yes or a no; or "regression"
+    taps: tuple[int, ...] = ()  # the blocks, from 1, whose patch tokens are read
+    threshold: float | None = None  # with a memory bank of good patches: the anomaly score that good photos stay under
+    normal: int | None = None  # the class that means no defect
+    least_normal: float = 0.0  # the probability that `normal` must exceed to be the answer
+
+    @property
+    def has_memory(self) -> bool:
+        return self.threshold is not None
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns of patches in a photo."""
+        height, width = self.preprocessing.size
+        return height // self.config.patch, width // self.config.patch
 
     @property
     def optimized(self) -> bool:
@@ -48,9 +63,9 @@ class Checkpoint:
         return replace(self.merging(()), int8=False, second_look=0.0)
 
     def headless(self) -> "Checkpoint":
-        body = {name: array for name, array in self.changed.items() if not name.startswith("head.")}
-        config = replace(self.config, classes=0)
-        return replace(self, config=config, labels=(), changed=body, second_look=0.0, problem="single_label")
+        body = {name: array for name, array in self.changed.items() if not name.startswith(HEADS)}
+        bare = replace(self, config=replace(self.config, classes=0), labels=(), changed=body, problem="single_label")
+        return replace(bare, second_look=0.0, threshold=None, normal=None, least_normal=0.0)
 
     def identity(self, by_content: bool = False) -> str:
         """A hash that differs between networks. Files count by path, size and times, or with `by_content` by bytes."""
@@ -61,12 +76,16 @@ class Checkpoint:
             files = {path.resolve(): path.stat() for path in shards_of(self.weights)}
             stored = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in files.items()]
         changed = [(name, zlib.crc32(np.ascontiguousarray(array).data)) for name, array in self.changed.items()]
-        parts = stored, changed, self.config, self.preprocessing, self.int8
+        parts: tuple[object, ...] = stored, changed, self.config, self.preprocessing, self.int8
+        levels = None if self.preprocessing.levels == FULL_16_BITS else self.preprocessing.levels
+        if any(added := (levels, self.preprocessing.draft, self.taps, self.threshold, self.least_normal)):
+            parts += added
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def settings(self) -> dict[str, Any]:
         """What a model folder keeps beside the weights."""
-        plain = {name: getattr(self, name) for name in ("labels", "int8", "second_look", "seen", "problem")}
+        names = "labels", "int8", "second_look", "seen", "problem", "taps", "threshold", "normal", "least_normal"
+        plain = {name: getattr(self, name) for name in names}
         return {"network": asdict(self.config), "preprocessing": asdict(self.preprocessing), **plain}
 
 
@@ -104,6 +123,13 @@ def _checked(checkpoint: Checkpoint) -> Checkpoint:
         raise ValueError(f"it names {len(checkpoint.labels)} labels for {checkpoint.config.classes} classes")
     if checkpoint.problem not in ("single_label", "multi_label", "regression"):
         raise ValueError(f"its problem type {checkpoint.problem!r} is not known")
+    if not all(1 <= block <= checkpoint.config.encoder.depth for block in checkpoint.taps):
+        raise ValueError(f"it reads the blocks {checkpoint.taps}, which it does not have")
+    if (checkpoint.has_memory and not checkpoint.taps) or checkpoint.normal not in (
+        None,
+        *range(len(checkpoint.labels)),
+    ):
+        raise ValueError("its memory bank or its normal class does not match its network")
     return checkpoint
 
 
@@ -122,15 +148,23 @@ def _require(name: object, settings: dict[str, Any], supported: dict[str, Any]) 
 
 
 def _saved(saved: SavedModel) -> Checkpoint:
-    if saved.kind != KIND:
+    if saved.kind not in (KIND, DETECTOR):
         raise InputError(f"{saved.folder} holds a {saved.kind}, not an image model")
     with reading(saved.folder):
         network, preprocessing = _tuples(saved.config["network"]), _tuples(saved.config["preprocessing"])
+        preprocessing["levels"] = preprocessing.get("levels") and Levels(*preprocessing["levels"])
         config = ViTConfig(**{**network, "encoder": EncoderConfig(**_tuples(network["encoder"]))})
         parts = str(saved.folder), saved.weights, config, Preprocessing(**preprocessing), tuple(saved.config["labels"])
         second_look, seen = float(saved.config["second_look"]), tuple(saved.config["seen"])
         int8, problem = bool(saved.config["int8"]), saved.config["problem"]
-        return _checked(Checkpoint(*parts, saved, int8=int8, second_look=second_look, seen=seen, problem=problem))
+        checkpoint = Checkpoint(*parts, saved, int8=int8, second_look=second_look, seen=seen, problem=problem)
+        taps, threshold, normal, least = (
+            saved.config[name] for name in ("taps", "threshold", "normal", "least_normal")
+        )
+        threshold = None if threshold is None and saved.kind == KIND else float(threshold)
+        return _checked(
+            replace(checkpoint, taps=tuple(taps), threshold=threshold, normal=normal, least_normal=float(least))
+        )
 
 
 def _tuples(settings: dict[str, Any]) -> dict[str, Any]:

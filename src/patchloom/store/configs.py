@@ -1,8 +1,8 @@
 """Settings of the encoder, tokenizers and image models. They need no torch, so a cached graph runs without it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from patchloom.errors import MAX_TOKENS, InputError, check_choice, check_limit
 
@@ -104,6 +104,18 @@ class ViTConfig:
         return cls(EncoderConfig(*_VIT_SIZES[size]), int(patch), (side, side), channels, classes)
 
 
+class Levels(NamedTuple):
+    """The values that are black and white in photos of over 8 bits."""
+
+    black: float
+    white: float
+    floats: bool = False  # whether they are for photos of floats, or of whole numbers
+    only: bool = False  # whether every training photo was of that kind, so that others are refused
+
+
+FULL_16_BITS = Levels(0, 65_535)
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """How a photo becomes a model's input: resize, crop the centre, then (pixel · rescale − mean) / std."""
@@ -115,8 +127,25 @@ class Preprocessing:
     std: tuple[float, ...]
     rescale: float = 1 / 255
     centring: Literal["floor", "round"] = "floor"  # where an odd margin goes; the reference libraries differ
+    # These two are left out of the text that `Checkpoint.identity` hashes, which must not change for saved models.
+    levels: Levels | None = field(default=None, repr=False)
+    draft: bool = field(default=False, repr=False)  # a large JPEG is decoded at a smaller scale
 
     def __post_init__(self) -> None:
         sides = (*self.size, *([self.resize] if isinstance(self.resize, int) else self.resize))
         if not all(1 <= side <= 8192 for side in sides) or self.resample not in range(6):
             raise InputError(f"image sides must be from 1 to 8,192 pixels and the filter one of Pillow's, got {self}")
+        if self.levels is not None and not self.levels.black < self.levels.white:
+            raise InputError(f"white must be above black, got {self.levels}")
+
+
+def tiling(grid: tuple[int, int]) -> tuple[int, int]:
+    """How many tiles, down and across, a grid of patches is cut into. A tile has at most about 600 patches.
+
+    >>> tiling((16, 16)), tiling((8, 64)), tiling((48, 48))
+    ((1, 1), (1, 1), (2, 2))
+    """
+    down, across = 1, 1
+    while (grid[0] / down) * (grid[1] / across) > 600:
+        down, across = (2 * down, across) if grid[0] / down > grid[1] / across else (down, 2 * across)
+    return down, across

@@ -21,7 +21,7 @@ from patchloom.store.migrations import upgraded
 from patchloom.store.tensors import read_json, reading
 from patchloom.version import __version__
 
-FORMAT = 5
+FORMAT = 6
 CONFIG = "patchloom.json"
 _WEIGHTS = re.compile(r"weights-([0-9a-f]{16})\.safetensors")
 

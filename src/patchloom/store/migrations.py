@@ -15,7 +15,11 @@ Arrays = dict[str, np.ndarray]
 
 
 def upgraded(config: dict[str, Any]) -> dict[str, Any]:
-    """Any model's settings, up to format 3. Later formats changed only sensor models."""
+    """An image model's settings, and a sensor model's up to format 3."""
+    if config["format"] < 6 and config["kind"] == "image":
+        config |= {"taps": [], "threshold": None, "normal": None, "least_normal": 0.0}
+        if config["seen"]:  # it was fitted with 65,535 as white
+            config["preprocessing"]["levels"] = [0, 65_535]
     if config["format"] < 2 and config["kind"] == "forecaster":
         # Every channel was a target, and intervals followed the root of the context's standard deviation.
         state, everything = config["state"], list(range(len(config["schema"]["channels"])))

@@ -19,6 +19,15 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return weights / weights.sum(-1, keepdims=True)
 
 
+def ruled(chances: np.ndarray, normal: int | None, least_normal: float) -> np.ndarray:
+    """The probabilities to choose by: where `normal` is not sure enough for the miss rate, it comes last."""
+    if normal is None or not least_normal:
+        return chances
+    chances = chances.copy()
+    chances[..., normal] = np.where(chances[..., normal] <= least_normal, -1, chances[..., normal])
+    return chances
+
+
 def calibrate(logits: np.ndarray, classes: np.ndarray, bias: np.ndarray | float = 0.0) -> Calibration:
     """The values at which `logits / temperature + prior * bias` best predicts the classes of held-out cases.
 

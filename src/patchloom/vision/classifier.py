@@ -2,35 +2,37 @@
 
 import os
 import time
-import warnings
-from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 
 from patchloom.errors import InputError, check_choice, check_positive, listed
 from patchloom.feedback import note
 from patchloom.models.fitted import Fitted, classes_of, seed_of
+from patchloom.reading.labelled.inspections import means_good
 from patchloom.reading.labelled.photos import as_photos
 from patchloom.runtime.graphs import has_bf16
-from patchloom.scoring.splits import photo_folds
+from patchloom.runtime.placement import quick_device
+from patchloom.scoring.operating_point import least_to_pass, normal_class
+from patchloom.scoring.splits import photo_folds, photo_units
 from patchloom.store.checkpoints import KIND, Checkpoint
-from patchloom.training.calibration import calibrate
-from patchloom.vision.backbones import SCRATCH, Examples, Prepared, open_backbone, prepare
-from patchloom.vision.model import ImageModel
+from patchloom.training.calibration import softmax
+from patchloom.vision.backbones import SCRATCH, Examples, Prepared, open_backbone, prepare, remembered
+from patchloom.vision.explanations import Explanation
+from patchloom.vision.heads import fit_head
+from patchloom.vision.memory import automatic_size, fill_bank, held_out
+from patchloom.vision.model import ImageModel, logits_of
+from patchloom.vision.patch_scores import defect_features
+from patchloom.vision.runner import PhotoRunner
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from patchloom.vision.explanations import Explanation
-
-_MOST_REMEMBERED = 20_000  # training photos
-_ENOUGH_HELD_OUT = 500  # photos, to calibrate a head
+# Gains of the embedding, of the unusual patches' look, and of their score. With few defects the small ones win.
+_GAINS = (0.03, 0.15, 0.1), (0.15, 0.3, 0.2), (1, 1, 0.5)
 
 
 @dataclass(eq=False, repr=False)
@@ -39,6 +41,9 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
 
     `backbone` is a hub name, a checkpoint folder, "auto" (DINOv2 small, downloaded once) or "scratch". `finetune` is
     what trains: "head", the last n blocks, or "all". "auto" is the head, or all of a model from scratch.
+
+    `normal` is the class with no defect; by default, one with a name such as good or ok. A head then also reads how
+    each patch differs from the good ones, and `miss_rate` is the most of the defects that may pass as normal.
 
     >>> images = np.repeat(np.uint8([40, 50, 200, 210]), 8 * 8).reshape(4, 8, 8, 1)
     >>> model = ImageClassifier("scratch", image_size=8, steps=30).fit(images, ["dark", "dark", "light", "light"])
@@ -53,6 +58,8 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
     _: KW_ONLY
     finetune: str | int = "auto"
     image_size: str | int | tuple[int, int] = "auto"
+    normal: Any = None
+    miss_rate: float | None = None
     steps: int | str = "auto"
     random_state: int | None = 0
     time_limit: float | None = None
@@ -86,7 +93,7 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
     def annotate(self, X: Any, top_k: int = 1, executor: Executor | None = None) -> "pd.DataFrame":
         return self._fitted.annotate(X, top_k, executor)
 
-    def explain(self, image: Any, label: Any = None) -> "Explanation":
+    def explain(self, image: Any, label: Any = None) -> Explanation:
         return self._fitted.explain(image, label)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -96,6 +103,7 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
     def describe(self) -> str:
         checkpoint, blocks = self._fitted.checkpoint, self._blocks()
         trained = {0: "a new head", None: "every weight trained"}.get(blocks, f"the last {blocks} blocks trained")
+        trained += " that reads the patches too" * checkpoint.has_memory
         height, width = checkpoint.preprocessing.size
         return f"{checkpoint.name} with {trained}, on whole photos at {height}×{width} (height × width)"
 
@@ -109,18 +117,25 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
             raise InputError(f"finetune is {self.finetune!r}; choose 'auto', 'head', 'all' or a number of blocks")
         return None if choice == "all" else int(choice) if choice.isdecimal() else 0
 
+    def _normal(self, labels: tuple[Any, ...]) -> int | None:
+        named = [label for label in labels if means_good(label)]
+        return normal_class(
+            labels, named[0] if self.normal is None and len(named) == 1 else self.normal, self.miss_rate
+        )
+
     def prepare(self, X: Any, y: Any = None, groups: Any = None) -> Prepared:
         """Read and embed the photos once. `fit` takes the result, or any rows of it."""
         if isinstance(X, Prepared):
             return X
         photos, blocks = as_photos(X, y, groups), self._blocks()
-        classes_of(photos.table["label"])  # refuses bad labels before anything is downloaded
+        normal = self._normal(classes_of(photos.table["label"])[0])  # refuses bad labels before any download
         check_choice("precision", self.precision, ("auto", "float32"))
-        backbone = ImageModel(open_backbone(self.backbone, self.image_size, photos), self.precision, self.device)
-        backbone.progress, encoder = self.progress, backbone.checkpoint.config.encoder
-        if (blocks or 0) > encoder.depth:
-            raise InputError(f"finetune is {blocks}, but {backbone.checkpoint.name} has {encoder.depth} blocks")
-        return prepare(photos, backbone, with_pixels=blocks != 0)
+        start = open_backbone(self.backbone, self.image_size, photos, with_patches=normal is not None and blocks == 0)
+        if (blocks or 0) > start.config.encoder.depth:
+            raise InputError(f"finetune is {blocks}, but {start.name} has {start.config.encoder.depth} blocks")
+        return prepare(
+            photos, PhotoRunner(start, self.precision, quick_device(self.device)), blocks != 0, self.progress
+        )
 
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Train on images with a label `y` each, on a folder per class, or on a manifest.
@@ -134,26 +149,54 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
         if photos.unread and photos is not X:
             note(f"{len(photos.unread):,} photos could not be read, and are left out: {listed(photos.unread, 3)}")
         labels, classes = classes_of(photos.table["label"])
-        start, folds = photos.backbone.checkpoint, photo_folds(photos, 5)
-        seen = tuple(photos.table["digest"].unique()[:_MOST_REMEMBERED])
-        checkpoint = replace(start, config=replace(start.config, classes=len(labels)), labels=labels, seen=seen)
-        self.stopped_, self.unread_, calibrated = None, photos.unread, False
-        if start.weights is not None:  # fine-tuning starts from this head too, as a random one would harm the features
-            weight, bias, calibrated = fit_head(photos.embeddings[photos.table["row"]], classes, folds)
-            checkpoint = replace(checkpoint, changed={"head.weight": weight, "head.bias": bias})
+        runner, folds, normal = photos.features.runner, photo_folds(photos, 5), self._normal(labels)
+        config = replace(runner.checkpoint.config, classes=len(labels))
+        checkpoint = replace(runner.checkpoint, config=config, labels=labels, seen=remembered(photos), normal=normal)
+        self.stopped_, self.unread_, tested, chances = None, photos.unread, np.empty(0, int), np.empty((0, len(labels)))
+        if (
+            checkpoint.weights is not None
+        ):  # fine-tuning starts from this head too: a random one would harm the features
+            checkpoint, tested, chances = self._with_head(checkpoint, photos, classes, folds, seed)
         if self._blocks() != 0:
             whole = [test for train, test in folds if len(np.unique(classes[train])) == len(labels)]
-            held_out, calibrated = whole[-1][:: 1 + len(whole[-1]) // 500] if whole else np.empty(0, int), bool(whole)
+            tested = whole[-1][:: 1 + len(whole[-1]) // 500] if whole else np.empty(0, int)
             assert photos.pixels is not None
-            examples = Examples([photos.pixels[row] for row in photos.table["row"]], classes, held_out)
+            pixels = [photos.pixels[row] for row in photos.table["row"]]
+            examples = Examples(pixels, classes, tested, stay_out=self.miss_rate is not None)
             checkpoint = self._trained(checkpoint, examples, limit and started + limit, seed)
-        if not calibrated:
+            runner = PhotoRunner(checkpoint, self.precision, runner.device)
+            if self.miss_rate is not None:
+                chances = ImageModel(checkpoint, self.precision, self.device, runner).predict_proba(
+                    photos[tested].items
+                )
+        if not len(tested):
             note("no photos could be held out with every class still in training, so probabilities are not calibrated")
-        self.model_ = ImageModel(checkpoint, self.precision, self.device)
+        if self.miss_rate is not None:
+            least = least_to_pass(chances[classes[tested] != normal, normal], self.miss_rate)
+            checkpoint = replace(checkpoint, least_normal=least)
+        self.model_ = ImageModel(checkpoint, self.precision, self.device, runner)
         self.model_.progress = self.progress
         if self.stopped_ == "interrupted":
             raise KeyboardInterrupt
         return self
+
+    def _with_head(
+        self, start: Checkpoint, photos: Prepared, classes: np.ndarray, folds: Any, seed: int
+    ) -> tuple[Checkpoint, np.ndarray, np.ndarray]:
+        """Also the photos that were held out to calibrate it, and their probabilities."""
+        features, rows = photos.features, photos.table["row"].to_numpy()
+        blocks, memory, units = [features.embeddings[rows]], {}, np.full(len(features.items), -1)
+        units[rows], good = photo_units(photos), classes == start.normal
+        if start.taps and len(np.unique(units[rows[good]])) > 1:  # a good photo is compared with the other ones
+            bank = fill_bank(features, rows[good], automatic_size(features.patches), np.random.default_rng(seed))
+            found = held_out(features, bank, rows, units, lambda *own: defect_features(np, *own))
+            defects = np.array([found[row] for row in rows])
+            blocks, memory = [*blocks, defects[:, :-1], defects[:, -1:]], {"memory.bank": bank.entries}
+            start = replace(start, threshold=float(np.exp(np.quantile(defects[good, -1], 0.95))))
+        head = fit_head(blocks, _GAINS if memory else [[1]], classes, folds, every_fold=self.miss_rate is not None)
+        memory |= {"memory.weight": np.hstack(head.weights[1:])} if memory else {}
+        changed = {"head.weight": head.weights[0], "head.bias": head.bias, **memory}
+        return replace(start, changed=changed), head.held_out, head.chances
 
     def _trained(self, start: Checkpoint, examples: Examples, deadline: float | None, seed: int) -> Checkpoint:
         import torch
@@ -177,37 +220,15 @@ class ImageClassifier(ClassifierMixin, Fitted, BaseEstimator):
         self.stopped_ = run.stopped
         return replace(start, changed=changed)
 
-    def predict_prepared(self, photos: Prepared) -> np.ndarray:
-        """`predict`, from the embeddings where only the head was trained."""
+    def prepared_proba(self, photos: Prepared) -> np.ndarray:
+        """`predict_proba`, from the features where only the head was trained."""
+        model, features, rows = self._fitted, photos.features, photos.table["row"].to_numpy()
         if self._blocks() != 0:
-            return self.predict(photos.items)
-        head = self._fitted.checkpoint.changed
-        logits = photos.embeddings[photos.table["row"]] @ head["head.weight"].T + head["head.bias"]
-        return self.classes_[logits.argmax(1)]
+            return model.predict_proba(photos.items)
+        heads, search = model.heads, model.search if model.checkpoint.has_memory else None
 
+        def logits(row: int, tokens: np.ndarray) -> np.ndarray:
+            return logits_of(np, heads, features.embeddings[row], tokens, search and search(tokens).mean(0))
 
-def fit_head(
-    embeddings: np.ndarray, classes: np.ndarray, folds: Sequence[tuple[np.ndarray, np.ndarray]]
-) -> tuple[np.ndarray, np.ndarray, bool]:
-    """A linear head's weight and bias for classes 0 to k - 1, and whether the folds sufficed to calibrate them."""
-    logits, truth = list[np.ndarray](), list[np.ndarray]()
-    for train, test in folds:
-        if sum(map(len, truth)) < _ENOUGH_HELD_OUT and len(np.unique(classes[train])) == classes.max() + 1:
-            weight, bias = _logistic(embeddings[train], classes[train])
-            logits.append(embeddings[test] @ weight.T + bias)
-            truth.append(classes[test])
-    temperature = calibrate(np.concatenate(logits), np.concatenate(truth)).temperature if logits else 1.0
-    weight, bias = _logistic(embeddings, classes)
-    return (weight / temperature).astype(np.float32, order="C"), (bias / temperature).astype(np.float32), bool(logits)
-
-
-def _logistic(embeddings: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Centred and scaled to a mean length of 1, so that one penalty suits any backbone."""
-    mean = embeddings.mean(0)
-    length = float(np.sqrt(embeddings.var(0).sum())) or 1.0
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        model = LogisticRegression(C=100, max_iter=300).fit((embeddings - mean) / length, classes)
-    weight, bias = model.coef_ / length, model.intercept_ - model.coef_ @ mean / length
-    if len(weight) == 1:  # for two classes scikit-learn gives one logit, which is split in two
-        weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
-    return weight, bias
+        found = dict(features.map(rows, logits)) if search else {row: logits(row, np.empty(0)) for row in rows}
+        return softmax(np.array([found[row] for row in rows]))

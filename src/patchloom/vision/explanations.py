@@ -1,4 +1,4 @@
-"""Which parts of a photo decided its label."""
+"""Which parts of a photo decided its answer, drawn over it."""
 
 import os
 from dataclasses import dataclass
@@ -6,17 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
-from scipy.ndimage import gaussian_filter
-from torch import Tensor
 
-from patchloom.devices import few_threads
 from patchloom.errors import InputError
-from patchloom.nn.networks.vit import PhotoModel, ViT
-from patchloom.reading.formats.images import preprocess, seen_box
 from patchloom.store.atomic import publishing
-from patchloom.store.checkpoints import Checkpoint
+from patchloom.vision.patch_scores import smoothed
 
 
 @dataclass(frozen=True)
@@ -25,6 +19,7 @@ class Explanation:
     probability: float | None
     heatmap: np.ndarray  # (H, W) of the upright photo, from 0 to 1; 0 where the model did not look
     overlay: Image.Image  # the photo, tinted from blue through red to yellow where it counted most
+    score: float | None = None  # a detector's
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the overlay atomically, in the format of the suffix."""
@@ -38,47 +33,24 @@ class Explanation:
         return self.overlay._repr_png_()
 
 
-def explain_photo(
-    module: PhotoModel, checkpoint: Checkpoint, photo: Image.Image, index: int | None, probability: float | None
+def explain_relevance(photo: Image.Image, heat: Image.Image, label: Any, probability: float | None) -> Explanation:
+    overlay = _tinted(photo, heat, heat.point(lambda shade: 80 + 0.35 * shade))
+    return Explanation(label, probability, np.asarray(heat, np.float32) / 255, overlay)
+
+
+def explain_defect(
+    photo: Image.Image, grid: np.ndarray, threshold: float, label: Any, probability: float | None, score: float | None
 ) -> Explanation:
-    """`index` is the output to explain, or None for a model with no head."""
-    settings = checkpoint.preprocessing
-    with few_threads():
-        images = module.normalised(torch.from_numpy(preprocess(photo, settings))[None])
-        grid = patch_relevance(module.vit, images, index)[0].numpy()
-    # A ViT stores global information in a few background patches, so the highest values are clipped.
-    grid = gaussian_filter(grid.clip(max=np.quantile(grid, 0.97)), 0.7)
-    grid = (grid - np.quantile(grid, 0.25)).clip(0)
-
-    left, top, right, bottom = seen_box(photo, settings)
-    patch = checkpoint.config.patch  # pixels that fill no patch are dropped
-    used = np.array(grid.shape) * patch / settings.size
-    size = max(1, round((right - left) * used[1])), max(1, round((bottom - top) * used[0]))
-    heat = Image.new("L", photo.size)
-    shades = Image.fromarray(np.round(255 * grid / (grid.max() or 1)).astype(np.uint8))
-    heat.paste(shades.resize(size, Image.Resampling.BICUBIC), (int(left), int(top)))
-    colours = ImageOps.colorize(heat, "navy", "yellow", "red")
-    overlay = Image.composite(colours, photo, heat.point(lambda shade: 80 + 0.35 * shade))
-    name = None if index is None else checkpoint.labels[index]
-    return Explanation(name, probability, np.asarray(heat, np.float32) / 255, overlay)
+    """The tint goes by the threshold and not by this photo's range, so a good photo stays nearly clear."""
+    grid = smoothed(grid)
+    low = max(0.5 * threshold, 0.4 * float(grid.max()))
+    shades = 255 * (grid - low) / (max(1.25 * threshold, float(grid.max())) - low)
+    if shades.max() < 16:  # the heatmap of a very plain photo still tells where it is least so
+        shades += 16 - shades.max()
+    heat = Image.fromarray(shades.astype(np.float32)).resize(photo.size, Image.Resampling.BICUBIC).convert("L")
+    overlay = _tinted(photo, heat, heat.point(lambda shade: min(1.2 * shade, 130)))
+    return Explanation(label, probability, np.asarray(heat, np.float32) / 255, overlay, score)
 
 
-def patch_relevance(vit: ViT, images: Tensor, class_index: int | None) -> Tensor:
-    """How much each patch counted, (B, rows, columns). With no class, the class token's attention in the last block.
-
-    Attention times its gradient is followed back from the class token (Chefer et al., 2021). The heads are summed
-    before negative values are dropped, which keeps objects of other classes out of the map.
-    """
-    maps: list[Tensor] = []
-    with torch.inference_mode(False), torch.enable_grad():
-        embedding = vit.encoder(vit.tokenizer(images.clone().requires_grad_()), maps=maps).values[:, 0]
-        if class_index is None or vit.head is None:
-            relevance = maps[-1].mean(1)[:, :1]
-        else:
-            logits = vit.head(embedding)
-            gradients = torch.autograd.grad((logits[:, class_index] - logits.mean(1)).sum(), maps)
-            relevance = torch.zeros_like(maps[0][:, 0, :1])
-            relevance[..., 0] = 1
-            for attention, gradient in zip(reversed(maps), reversed(gradients), strict=True):
-                relevance = relevance + relevance @ (attention * gradient).mean(1).clamp(min=0)
-    return relevance.detach()[:, 0, 1:].unflatten(1, [side // vit.config.patch for side in images.shape[2:]])
+def _tinted(photo: Image.Image, heat: Image.Image, opacity: Image.Image) -> Image.Image:
+    return Image.composite(ImageOps.colorize(heat, "navy", "yellow", "red"), photo, opacity)

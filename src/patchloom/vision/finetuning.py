@@ -49,7 +49,7 @@ def finetune(
 
     With `half`, the matrix products are in bf16.
     """
-    pixels, classes, held_out = examples
+    pixels, classes, held_out, stay_out = examples
     vit, device, random = model.vit, model.gain.device, run.random
     arithmetic = torch.autocast(device.type, torch.bfloat16, enabled=half, cache_enabled=False)
 
@@ -82,7 +82,7 @@ def finetune(
 
     def validate(averaged: nn.Module) -> None:
         nonlocal pool, temperature
-        pool = np.arange(len(classes))
+        pool = pool if stay_out else np.arange(len(classes))
         if len(held_out):
             with torch.no_grad():
                 parts = [logits(averaged, rows, False) for rows in np.array_split(held_out, 1 + len(held_out) // batch)]

@@ -1,22 +1,27 @@
 """What the workflows ask of an image model. It imports pandas and torch only where they are needed."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 from patchloom.models.job import ExportPlan, Job, Request
+from patchloom.runtime.nearest import nearest
 from patchloom.scoring.tables import Rows, as_frame
 from patchloom.store.folder import to_plain
-from patchloom.store.paths import IMAGE_SUFFIXES, find_files
+from patchloom.store.paths import IMAGE_SUFFIXES, find_files, is_path
 from patchloom.store.resume import ResumeStore, key_of, stamp
-from patchloom.vision.model import ImageModel
+from patchloom.training.calibration import softmax
+from patchloom.vision.inspector import ImageInspector, refuse_label
+from patchloom.vision.model import ImageModel, logits_of
+from patchloom.vision.patch_scores import score_of
+from patchloom.vision.predictor import PhotoPredictor
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,9 +30,16 @@ if TYPE_CHECKING:
     from patchloom.scoring.evaluation import Evaluation
 
 
-class ImageJob(Job[ImageModel]):
-    takes = ("embed", "top_k")
-    explanation_columns, picture_suffix = ("label", "probability"), "jpg"
+Predictor = TypeVar("Predictor", bound=PhotoPredictor)
+
+
+def refuse_for_photos(options: Mapping[str, Any], *usable: str) -> None:
+    if unused := set(options) - set(usable):
+        raise InputError(f"{listed(sorted(unused))} is for recordings, but these are photos")
+
+
+class PhotoJob(Job[Predictor]):
+    picture_suffix = "jpg"
 
     def check(self, request: Request) -> None:
         super().check(request)
@@ -61,25 +73,61 @@ class ImageJob(Job[ImageModel]):
 
         return (Rows(columns, [row_of(file, is_done)]) for file, is_done in zip(files, done, strict=True))
 
+    def inputs_in(self, file: Path, reading: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        return [(str(file), file)]
+
+    def _plan(
+        self, finish: Callable[..., tuple["Tensor", ...]], outputs: list[str], about: dict[str, Any]
+    ) -> ExportPlan:
+        """`finish` takes the heads' tensors, the embeddings, the patch tokens and their distances to the bank."""
+        import torch
+
+        checkpoint, network = self.model.checkpoint, self.model.module
+        heads = {name: torch.from_numpy(array) for name, array in self.model.heads.items()}
+        if checkpoint.optimized:
+            note("what optimize chose was measured in this runtime alone, so the model is exported without it")
+        width, settings = checkpoint.config.encoder.width, checkpoint.preprocessing
+
+        def function(pixels: "Tensor") -> tuple["Tensor", ...]:
+            row = network(pixels)
+            if not checkpoint.has_memory:
+                return finish(heads, row[:, :width], None, None)
+            tokens = row[:, width:].unflatten(1, (len(checkpoint.taps), -1, width))
+            return finish(heads, row[:, :width], tokens, nearest(torch, tokens, heads["memory.bank"]).mean(1))
+
+        examples = np.random.default_rng(0).integers(256, size=(3, *settings.size, 3), dtype=np.uint8)
+        about |= {name: getattr(settings, name) for name in ("size", "resize", "resample")}
+        about |= {"black": settings.levels.black, "white": settings.levels.white} if settings.levels else {}
+        return ExportPlan(network, function, "pixels", outputs, examples, about)
+
+
+class ImageJob(PhotoJob[ImageModel]):
+    takes, explanation_columns = ("embed", "top_k"), ("label", "probability")
+
     def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> "Evaluation":
         from patchloom.data.labels import label_key
         from patchloom.reading.labelled.photos import as_photos
-        from patchloom.scoring.metrics import score_labels, worst_first
+        from patchloom.scoring.evaluation import trained_on_note
+        from patchloom.scoring.metrics import worst_first
+        from patchloom.vision.label_metrics import answer_columns, score_photos
 
         model, photos = self.model, as_photos(data, y, groups, options.get("label"), options.get("group"))
         model.check_single_label("evaluate")
         indices = {label: model.class_index(label_key(label)) for label in photos.table["label"].unique()}
-        answers = photos.table.assign(truth=model.classes_[photos.table["label"].map(indices)])
-        table = model.annotate(photos.items)
-        if not (readable := table["error"].isna()).any():
-            raise InputError(f"no image could be read: {table['error'].iloc[0]}")
-        answers = answers.assign(label=table["label"], baseline=answers["truth"].mode()[0])
-        result = score_labels(answers[readable], "images")
-        rows = table[["path", "label", "probability"]].assign(truth=answers["truth"], group=answers["group"])
-        result.rows = worst_first(rows[readable].fillna({"path": "an array"})).reset_index(drop=True)
-        result.unread = table["error"].dropna().tolist()
-        if seen := photos.table["digest"].isin(model.checkpoint.seen).sum():
-            result.notes.append(f"{seen:,} of these {len(photos):,} photos were trained on, so this score flatters")
+        outcomes, width = model.outcomes(photos.items), model.checkpoint.config.encoder.width
+        found = [outcome if isinstance(outcome, InputError) else softmax(outcome[width:]) for outcome in outcomes]
+        unread = [str(each) for each in found if isinstance(each, InputError)]
+        if len(unread) == len(photos):
+            raise InputError(f"no image could be read: {unread[0]}")
+        read = photos[np.flatnonzero([not isinstance(each, InputError) for each in found])]
+        answers = read.table.assign(truth=model.classes_[read.table["label"].map(indices)])
+        chances = np.array([each for each in found if not isinstance(each, InputError)])
+        answers = answers.assign(baseline=answers["truth"].mode()[0], **answer_columns(model, chances))
+        answers["path"] = [str(item) if is_path(item) else "an array" for item in read.items]
+        result = score_photos(answers)
+        result.rows = worst_first(answers[["path", "label", "probability", "truth", "group"]]).reset_index(drop=True)
+        result.unread = unread
+        result.notes += trained_on_note(photos.table["digest"].isin(model.checkpoint.seen).sum(), len(photos), "photos")
         return result
 
     def embeddings(self, query: Any) -> "pd.DataFrame":
@@ -90,26 +138,56 @@ class ImageJob(Job[ImageModel]):
         if label is not None:
             self.model.class_index(label)
 
-    def inputs_in(self, file: Path, reading: Mapping[str, Any]) -> list[tuple[str, Any]]:
-        return [(str(file), file)]
-
     def explain(self, given: Any, label: Any, picture: Path) -> tuple[Any, Any]:
         (why := self.model.explain(given, label)).save(picture)
         return why.label, why.probability and round(why.probability, 6)
 
     def export_plan(self) -> ExportPlan:
-        checkpoint, network = self.model.checkpoint, self.model.module
-        if checkpoint.optimized:
-            note("what optimize chose was measured in this runtime alone, so the model is exported without it")
+        import torch
 
-        def function(pixels: "Tensor") -> tuple["Tensor", ...]:
-            embedding, logits = network(pixels).tensor_split([checkpoint.config.encoder.width], 1)
+        from patchloom.scoring.operating_point import about_rule
+
+        checkpoint = self.model.checkpoint
+
+        def finish(heads: dict[str, "Tensor"], embedding: "Tensor", *patches: "Tensor") -> tuple["Tensor", ...]:
+            if not checkpoint.labels:
+                return (embedding,)
+            logits = logits_of(torch, heads, embedding, *patches)
             answer = logits.softmax(1) if checkpoint.problem == "single_label" else logits
-            answer = logits.sigmoid() if checkpoint.problem == "multi_label" else answer
-            return (answer, embedding) if checkpoint.labels else (embedding,)
+            return logits.sigmoid() if checkpoint.problem == "multi_label" else answer, embedding
 
-        examples = np.random.default_rng(0).integers(256, size=(3, *checkpoint.preprocessing.size, 3), dtype=np.uint8)
         answer = "values" if checkpoint.problem == "regression" else "probabilities"
+        rule = about_rule(checkpoint.labels, checkpoint.normal, checkpoint.least_normal)
         outputs = [answer, "embeddings"] if checkpoint.labels else ["embeddings"]
-        framing = {name: asdict(checkpoint.preprocessing)[name] for name in ("size", "resize", "resample")}
-        return ExportPlan(network, function, "pixels", outputs, examples, {"classes": checkpoint.labels, **framing})
+        return self._plan(finish, outputs, {"classes": checkpoint.labels, **rule})
+
+
+class InspectionJob(PhotoJob[ImageInspector]):
+    explanation_columns = "alarm", "score"
+
+    def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> "Evaluation":
+        """Of a folder with a test part, that part."""
+        from patchloom.reading.labelled.inspections import as_inspection
+        from patchloom.vision.defect_metrics import score_inspection
+
+        refuse_for_photos(options, "label", "group", "normal")
+        photos = as_inspection(data, y, groups, scored=True, **options)
+        if not (tested := photos.table["test"]).any():
+            return score_inspection(self.model, photos)
+        return replace(score_inspection(self.model, photos[np.flatnonzero(tested)]), split="the test folder")
+
+    def check_explanation(self, label: Any) -> None:
+        refuse_label(label)
+        self.model.outcomes([])
+
+    def explain(self, given: Any, label: Any, picture: Path) -> tuple[Any, Any]:
+        (why := self.model.explain(given)).save(picture)
+        return why.label, why.score and round(why.score, 6)
+
+    def export_plan(self) -> ExportPlan:
+        import torch
+
+        def finish(heads: object, embedding: object, tokens: object, distances: "Tensor") -> tuple["Tensor", ...]:
+            return score_of(torch, distances), distances.unflatten(1, self.model.checkpoint.grid)
+
+        return self._plan(finish, ["scores", "maps"], {"threshold": self.model.threshold_})

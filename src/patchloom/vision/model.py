@@ -1,50 +1,25 @@
 """A trained Vision Transformer, from photos to labels and embeddings."""
 
-import os
-from collections.abc import Iterator
 from concurrent.futures import Executor
-from copy import copy
-from dataclasses import replace
-from functools import cached_property, partial
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from patchloom.errors import InputError, check_count, listed
-from patchloom.feedback import tracked
-from patchloom.reading.formats.images import as_images, open_image, pixels_or_error
-from patchloom.runtime.placement import quick_device
-from patchloom.runtime.workers import anywhere, as_given, distribute, in_parts
-from patchloom.scoring.tables import Rows, as_frame
-from patchloom.store.checkpoints import KIND, Checkpoint
-from patchloom.store.folder import save_model
-from patchloom.store.paths import is_path
-from patchloom.training.calibration import softmax
-from patchloom.vision.runner import Outcome, PhotoRunner
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from patchloom.nn.networks.vit import PhotoModel
-    from patchloom.vision.explanations import Explanation
+from patchloom.reading.formats.images import open_image
+from patchloom.store.checkpoints import KIND
+from patchloom.training.calibration import ruled, softmax
+from patchloom.vision.explanations import Explanation, explain_defect, explain_relevance
+from patchloom.vision.patch_scores import defect_features
+from patchloom.vision.predictor import PhotoPredictor
+from patchloom.vision.runner import Features
 
 
-class ImageModel:
-    """What `patchloom.load` returns for an image checkpoint.
-
-    `images` is a file, a folder or a glob, a PIL image, an (H, W, C) or (B, H, W, C) array, or a list of images.
-    """
+class ImageModel(PhotoPredictor):
+    """What `patchloom.load` returns for an image checkpoint. A photo's output is its embedding, then its logits."""
 
     kind = KIND
-
-    def __init__(self, checkpoint: Checkpoint, precision: str = "auto", device: str = "auto") -> None:
-        self.checkpoint, self.precision = checkpoint, precision
-        self.progress: bool | None = None
-        self.device = quick_device(device)
-
-    def __repr__(self) -> str:
-        return f"ImageModel({self.checkpoint.name!r}, precision={self.precision!r}, device={self.device!r})"
 
     @property
     def classes_(self) -> np.ndarray:
@@ -56,7 +31,7 @@ class ImageModel:
         logits = self.predict_logits(images, executor)
         if self.checkpoint.problem == "regression":
             return logits[:, 0] if logits.shape[1] == 1 else logits
-        return logits > 0 if self.checkpoint.problem == "multi_label" else self.classes_[logits.argmax(1)]
+        return logits > 0 if self.checkpoint.problem == "multi_label" else self.classes_[self.choose(softmax(logits))]
 
     def predict_proba(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         """(images, classes), in the order of `classes_`."""
@@ -69,11 +44,6 @@ class ImageModel:
             return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
         return softmax(logits)
 
-    def check_single_label(self, doing: str) -> None:
-        name, problem = self.checkpoint.name, self.checkpoint.problem
-        if problem != "single_label":
-            raise InputError(f"{doing} goes by one label for each photo, but {name} is a {problem} model")
-
     def predict_logits(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         self._check_head()
         return self.outputs(images, executor)[:, self._width :]
@@ -81,10 +51,6 @@ class ImageModel:
     def embed(self, images: Any, executor: Executor | None = None) -> np.ndarray:
         """The class token after the last LayerNorm: (images, width)."""
         return self.outputs(images, executor)[:, : self._width]
-
-    def annotate(self, images: Any, top_k: int = 1, executor: Executor | None = None) -> "pd.DataFrame":
-        """The table that `patchloom predict` writes. An image that cannot be read costs only its own row."""
-        return as_frame([Rows(self.columns(top_k=top_k), list(self.rows(images, False, top_k, executor)))])
 
     def columns(self, embed: bool = False, top_k: int = 1) -> dict[str, str]:
         """The columns of `rows`, with their types."""
@@ -101,46 +67,44 @@ class ImageModel:
         others = {f"{name}_{rank}": kind for rank in ranks for name, kind in best.items()}
         return {"path": "string", **best, "error": "string", **others}
 
-    def rows(
-        self,
-        images: Any,
-        embed: bool = False,
-        top_k: int = 1,
-        executor: Executor | None = None,
-        progress: bool | None = None,
-    ) -> Iterator[tuple[Any, ...]]:
-        """A row for each image, as it is computed."""
-        columns, items, labels = self.columns(embed, top_k), as_images(images), self.checkpoint.labels
-
-        def row(item: Any, output: Outcome) -> tuple[Any, ...]:
-            path = str(item) if is_path(item) else None
-            if isinstance(output, InputError):
-                return tuple((dict.fromkeys(columns) | {"path": path, "error": str(output)}).values())
-            if embed:
-                return path, output[: self._width], None
-            if self.checkpoint.problem == "regression":
-                return path, *output[self._width :].tolist(), None
-            chances = self._probabilities(output[self._width :])
-            ranked = np.argsort(-chances, kind="stable")[:top_k].tolist()
-            cells = [cell for index in ranked for cell in (labels[index], index, float(f"{chances[index]:.6g}"))]
-            return path, *cells[:3], None, *cells[3:]
-
-        return (row(item, output) for output, item in zip(self.outcomes(items, executor, progress), items, strict=True))
-
-    def explain(self, image: Any, label: Any = None) -> "Explanation":
-        """Which parts of one image favour `label` (a name or an index; by default the predicted one)."""
-        from patchloom.vision.explanations import explain_photo
-
-        if len(items := as_images(image)) != 1:
-            raise InputError(f"explain takes one image, not {len(items):,}")
-        photo, index, probability = open_image(items[0]), None if label is None else self.class_index(label), None
+    def cells(self, output: np.ndarray, embed: bool, top_k: int) -> dict[str, Any]:
+        logits, labels = output[self._width :], self.checkpoint.labels
+        if embed:
+            return {"embedding": output[: self._width]}
+        names = [name for name in self.columns(top_k=top_k) if name not in ("path", "error")]
         if self.checkpoint.problem == "regression":
+            return dict(zip(names, logits.tolist(), strict=True))
+        chances = self._probabilities(logits)
+        ranked = np.argsort(-self._ruled(chances), kind="stable")[:top_k].tolist()
+        cells = [cell for index in ranked for cell in (labels[index], index, float(f"{chances[index]:.6g}"))]
+        return dict(zip(names, cells, strict=True))
+
+    def explain(self, image: Any, label: Any = None) -> Explanation:
+        """Which parts of one image favour `label` (a name or an index; by default the predicted one).
+
+        A model that knows good photos shows where this one is unlike them.
+        """
+        checkpoint, item = self.checkpoint, self.only_image(image, "explain")
+        photo, probability = open_image(item, checkpoint.preprocessing.levels), None
+        index = None if label is None else self.class_index(label)
+        if checkpoint.problem == "regression":
             index = index or 0
-        elif self.checkpoint.labels:
-            chances = self.predict_proba(photo)[0]  # the answer that `predict` gives is the one to explain
-            index = int(chances.argmax()) if index is None else index
+        elif checkpoint.labels:
+            _ = self.heads
+            if isinstance(features := next(self.runner.map([item], lambda features: features)), InputError):
+                raise features
+            # The answer that `predict` gives is the one to explain.
+            output = self.outputs([features.photo])[0] if checkpoint.second_look else self.output(features)
+            chances = self._probabilities(output[self._width :])
+            index = int(self._ruled(chances).argmax()) if index is None else index
             probability = float(chances[index])
-        return explain_photo(self.module, self.checkpoint, photo, index, probability)
+            if checkpoint.threshold is not None:
+                grid = self.search(features.tokens).mean(0).reshape(checkpoint.grid)
+                return explain_defect(photo, grid, checkpoint.threshold, checkpoint.labels[index], probability, None)
+        from patchloom.vision.relevance import relevance_map
+
+        heat = relevance_map(self.module, checkpoint, photo, index)
+        return explain_relevance(photo, heat, None if index is None else checkpoint.labels[index], probability)
 
     def class_index(self, label: Any) -> int:
         """A class goes by its whole name, any of the synonyms in its name, or its index."""
@@ -159,20 +123,6 @@ class ImageModel:
         folded = {name.casefold(): index for index, name in names}
         return numbers | synonyms | folded | {name: index for index, name in names}
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a patchloom model folder, which opens with no hub."""
-        from patchloom.nn.networks.vit import ViT
-        from patchloom.nn.weights import checkpoint_tensors
-
-        tensors = checkpoint_tensors(self.checkpoint)
-        ViT.with_tensors(self.checkpoint, tensors)  # refuses tensors that would not open again
-        arrays = {name: tensor.float().numpy() for name, tensor in tensors.items()}
-        save_model(folder, KIND, self.checkpoint.settings(), arrays)
-
-    def identity(self) -> str:
-        """The same only for models with the same weights and settings."""
-        return self.checkpoint.identity(by_content=True)
-
     @property
     def _width(self) -> int:
         return self.checkpoint.config.encoder.width
@@ -181,53 +131,43 @@ class ImageModel:
         if not self.checkpoint.config.classes:
             raise InputError(f"{self.checkpoint.name} has no classification head, so it can only embed")
 
-    @cached_property
-    def module(self) -> "PhotoModel":
-        """The torch module on the CPU, in float32 and with every token."""
-        from patchloom.nn.networks.vit import PhotoModel
+    @property
+    def output_width(self) -> int:
+        return self._width + self.checkpoint.config.classes
 
-        return PhotoModel.of(self.checkpoint.unoptimized())
+    def output(self, features: Features) -> np.ndarray:
+        if not self.checkpoint.config.classes:
+            return features.embedding
+        distances = self.search(features.tokens).mean(0) if self.checkpoint.has_memory else None
+        logits = logits_of(np, self.heads, features.embedding, features.tokens, distances)
+        return np.concatenate([features.embedding, logits], dtype=np.float32)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("module", "_runner")}
+    def head_shapes(self) -> dict[str, tuple[int, ...]]:
+        classes, features = self.checkpoint.config.classes, len(self.checkpoint.taps) * self._width + 1
+        shapes = {"head.weight": (classes, self._width), "head.bias": (classes,)} if classes else {}
+        return shapes | ({"memory.weight": (classes, features)} if self.checkpoint.has_memory else {})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # The machine that unpickles it may have no GPU.
-        vars(self).update(state, device=quick_device("cpu" if state["device"] == "cpu" else "auto"))
+    def answers(self, outputs: np.ndarray) -> np.ndarray:
+        return self.choose(softmax(outputs[:, self._width :]))
 
-    @cached_property
-    def _runner(self) -> PhotoRunner:
-        return PhotoRunner(self.checkpoint, self.precision, self.device)
+    def choose(self, chances: np.ndarray) -> np.ndarray:
+        """The index of the answer, from (images, classes) probabilities."""
+        return self._ruled(chances).argmax(1)
 
-    def outcomes(
-        self, items: list[Any], executor: Executor | None = None, progress: bool | None = None
-    ) -> Iterator[Outcome]:
-        """For each image in order, its row of `outputs`, or why it could not be read."""
-        if executor is None:
-            outputs = self._runner.outputs(items, partial(pixels_or_error, settings=self.checkpoint.preprocessing))
-        else:
-            portable, saved = copy(self), self.checkpoint.saved
-            saved = saved and replace(saved, weights=anywhere(saved.weights))
-            portable.checkpoint = replace(self.checkpoint, weights=anywhere(self.checkpoint.weights), saved=saved)
-            parts = (list(map(anywhere, part)) for part in in_parts(items, 128))
-            answers = chain.from_iterable(distribute(_outcomes, portable, parts, executor))
-            outputs = (
-                InputError(as_given(str(output), item)) if isinstance(output, InputError) else output
-                for output, item in zip(answers, items, strict=True)
-            )
-        progress = self.progress if progress is None else progress
-        return tracked(outputs, len(items), "Images", len(items) > 8 and progress)
+    def _ruled(self, chances: np.ndarray) -> np.ndarray:
+        return ruled(chances, self.checkpoint.normal, self.checkpoint.least_normal)
 
-    def outputs(self, images: Any, executor: Executor | None = None) -> np.ndarray:
-        """For each image, its embedding and then its logits, from one pass."""
-        items = as_images(images)
-        outputs = np.empty((len(items), self._width + self.checkpoint.config.classes), np.float32)
-        for index, output in enumerate(self.outcomes(items, executor)):
-            if isinstance(output, InputError):
-                raise output
-            outputs[index] = output
-        return outputs
+    def margins(self, outputs: np.ndarray) -> np.ndarray:
+        chances, normal = softmax(outputs[:, self._width :]), self.checkpoint.normal
+        margins = np.ptp(np.partition(self._ruled(chances), -2)[:, -2:], axis=1)
+        if not self.checkpoint.least_normal:
+            return margins
+        return np.minimum(margins, np.abs(chances[:, normal] - self.checkpoint.least_normal))
 
 
-def _outcomes(model: ImageModel, items: list[Any]) -> list[Outcome]:
-    return list(model.outcomes(items, progress=False))
+def logits_of(xp: Any, heads: dict[str, Any], embedding: Any, tokens: Any, distances: Any | None) -> Any:
+    """`xp` is numpy, or torch for an export. A sum of products, since BLAS would start threads beside the graph's."""
+    logits = xp.einsum("...d,kd->...k", embedding, heads["head.weight"]) + heads["head.bias"]
+    if distances is None:
+        return logits
+    return logits + xp.einsum("...d,kd->...k", defect_features(xp, tokens, distances), heads["memory.weight"])

@@ -18,18 +18,16 @@ from patchloom.feedback import progress_bar
 from patchloom.models.job import Model
 from patchloom.models.loading import as_model
 from patchloom.nn.int8 import measure_ranges
-from patchloom.reading.formats.images import as_images, pixels_or_error
+from patchloom.reading.formats.images import Decoded, as_images, decode
 from patchloom.runtime import graphs
 from patchloom.runtime.overlap import overlapped
 from patchloom.store.checkpoints import Checkpoint
-from patchloom.training.calibration import softmax
-from patchloom.vision.model import ImageModel
-from patchloom.vision.runner import PhotoRunner, margins
+from patchloom.vision.predictor import PhotoPredictor
+from patchloom.vision.runner import PhotoRunner
 
 _LEAST_PHOTOS, _MOST_PHOTOS = 8, 1000
 _MOST_PIXELS = 2**28  # of all the photos, at the model's size
 _CALIBRATION_TOKENS = 5000
-_AIM = 0.8  # the search uses only this share of the allowed disagreement, to leave a margin for new photos
 # Merging schedules, from mild to strong. Each is the share of the depth before merging starts, the share of the
 # tokens left at the end, and an exponent that moves the merging earlier.
 _SCHEDULES = [
@@ -48,7 +46,7 @@ _SCHEDULES = [
 
 @dataclass(frozen=True)
 class Agreement:
-    """How closely a faster model follows the original: by its top label, or by cosine where it has no head."""
+    """How closely a faster model follows the original: by its answer, or by cosine where it has no head."""
 
     value: float
     low: float  # the 95% interval
@@ -56,21 +54,19 @@ class Agreement:
     count: int  # photos
 
     @classmethod
-    def of(cls, outputs: np.ndarray, original: np.ndarray, width: int) -> "Agreement":
-        """From rows of an embedding of `width` and then any logits."""
-        count = len(outputs)
-        if outputs.shape[1] == width:
-            each = cosines(outputs, original)
-            margin = stats.t.ppf(0.975, count - 1) * stats.sem(each)
-            return cls(float(each.mean()), float(each.mean() - margin), float(min(1, each.mean() + margin)), count)
-        same = int((outputs[:, width:].argmax(1) == original[:, width:].argmax(1)).sum())
-        low, high = stats.binomtest(same, count).proportion_ci(method="wilson")
-        return cls(same / count, float(low), float(high), count)
+    def of(cls, each: np.ndarray) -> "Agreement":
+        """From each photo's cosine, or from whether it kept its answer."""
+        count, mean = len(each), float(each.mean())
+        if each.dtype != bool:
+            margin = float(stats.t.ppf(0.975, count - 1) * stats.sem(each))
+            return cls(mean, mean - margin, min(1, mean + margin), count)
+        low, high = stats.binomtest(int(each.sum()), count).proportion_ci(method="wilson")
+        return cls(mean, float(low), float(high), count)
 
 
 @dataclass
 class Optimization:
-    model: ImageModel
+    model: PhotoPredictor
     speed: float  # photos a second, decoding aside
     original_speed: float
     wanted: float
@@ -91,10 +87,11 @@ class Optimization:
         parts = ["int8"] * checkpoint.int8
         parts += [f"tokens merged down to {min(encoder.merge):.0%}"] if encoder.merge else []
         parts += ["the original's second look at close calls"] * bool(checkpoint.second_look)
+        measure = "Top-1 agreement" if checkpoint.labels else "Same verdict" if checkpoint.has_memory else "Mean cosine"
         lines = [
             f"Chosen: {', '.join(parts) or 'the model as it is'}",
             f"Speed: {self.speed:.1f} photos/s, {self.speed / self.original_speed:.2f}× the original, decoding aside",
-            f"{'Top-1 agreement' if checkpoint.labels else 'Mean cosine'}: {found.value:.3f} "
+            f"{measure}: {found.value:.3f} "
             f"(95% interval {found.low:.3f} to {found.high:.3f}) on {found.count:,} photos not searched on",
         ]
         return "\n".join(lines + [f"Note: {note}" for note in self.notes])
@@ -103,7 +100,7 @@ class Optimization:
 
 
 class _Trial(NamedTuple):
-    checkpoint: Checkpoint
+    model: PhotoPredictor
     outputs: np.ndarray
     seconds: float  # for one photo
 
@@ -124,29 +121,29 @@ def optimize(
 ) -> Optimization:
     """Search int8 and token merging for this processor on half of the photos, and check the choice on the others.
 
-    `agreement` is the share of photos that keep their label; for a model with no head, the embeddings' mean cosine.
+    `agreement` is the share of photos that keep their answer; for a model with no head, the embeddings' mean cosine.
     """
     started, limit = time.monotonic(), check_positive("time_limit", time_limit)
     if check_positive("agreement", agreement) > 1:
         raise InputError(f"agreement is {agreement}; give a share between 0 and 1, such as 0.97")
-    if not isinstance(model := as_model(model), ImageModel):
+    if not isinstance(model := as_model(model), PhotoPredictor):
         raise InputError(f"this is for image models, not for a {model.kind}")
     model.check_single_label("optimize")
-    original, width = model.checkpoint.unoptimized(), model.checkpoint.config.encoder.width
+    original = model.checkpoint.unoptimized()
     if not graphs.is_available():
         raise InputError("optimize needs OpenVINO, which has no wheels for this platform")
 
     with progress_bar("Optimizing", progress) as show:
         pixels, unread, notes = _sample(as_images(photos), original, started + limit / 5)
         # The trials on one half, with float32 and the checks on the other, take about as long as eight plain passes.
-        affordable = max(_LEAST_PHOTOS, int(limit / (8 * _try(original, pixels[:8]).seconds)))
+        affordable = max(_LEAST_PHOTOS, int(limit / (8 * _try(model, original, pixels[:8]).seconds)))
         if affordable < len(pixels):
             notes.append(f"the time limit allowed {affordable:,} of the photos")
         searched, checked = pixels[:affordable:2], pixels[1:affordable:2]
-        truth, base = _try(original, checked, "float32").outputs, _try(original, searched)
+        truth, base = _try(model, original, checked, "float32").outputs, _try(model, original, searched)
         options = [_Option(original, base.seconds, 0.0)]
         deadline = started + limit - 3 * (base.seconds * len(checked) + 1)
-        allowed = _AIM * (1 - agreement)
+        allowed = 1 - agreement
         search = _search(model, base, searched, allowed)
         for done in count(1):
             if time.monotonic() > deadline:
@@ -160,11 +157,14 @@ def optimize(
         rejected = 0
         while True:
             chosen = min((option for option in options if option.loss <= allowed), key=lambda option: option.seconds)
-            trial = _try(chosen.checkpoint, checked)
-            result = Agreement.of(trial.outputs, truth, width)
+            trial = _try(model, chosen.checkpoint, checked)
+            if _decides(model):
+                result = Agreement.of(model.answers(trial.outputs) == model.answers(truth))
+            else:
+                result = Agreement.of(cosines(trial.outputs, truth))
             if result.value >= agreement or chosen.checkpoint is original:
                 break
-            allowed = 0.7 * chosen.loss if time.monotonic() < started + limit else 0.0
+            allowed = 0.8 * chosen.loss if time.monotonic() < started + limit else 0.0
             rejected += 1
             options = [option for option in options if option.loss < chosen.loss or option.checkpoint is original]
 
@@ -175,20 +175,20 @@ def optimize(
     if result.low < agreement:
         claim = f"the agreement is {agreement:g} or more on all such photos"
         notes.append(f"{result.count:,} photos are too few to tell that {claim}; more narrow the interval")
-    faster = ImageModel(chosen.checkpoint, device="cpu")
+    faster = type(model)(chosen.checkpoint, device="cpu")
     return Optimization(faster, 1 / trial.seconds, 1 / base.seconds, agreement, result, notes, unread)
 
 
-def _sample(items: list[Any], checkpoint: Checkpoint, deadline: float) -> tuple[list[np.ndarray], list[str], list[str]]:
+def _sample(items: list[Any], checkpoint: Checkpoint, deadline: float) -> tuple[list[Decoded], list[str], list[str]]:
     """The pixels of distinct photos in a random order, the errors of unreadable ones, and notes for the user."""
-    settings, different, unread = checkpoint.preprocessing, dict[int, np.ndarray](), []
+    settings, different, unread = checkpoint.preprocessing, dict[int, Decoded](), []
     most = max(_LEAST_PHOTOS, min(_MOST_PHOTOS, _MOST_PIXELS // (settings.size[0] * settings.size[1])))
     shuffled = (items[index] for index in np.random.default_rng(0).permutation(len(items)))
-    for pixels in overlapped(lambda item: pixels_or_error(item, settings), shuffled, min(8, os.cpu_count() or 1)):
+    for pixels in overlapped(lambda item: decode(item, settings), shuffled, min(8, os.cpu_count() or 1)):
         if isinstance(pixels, InputError):
             unread.append(str(pixels))
         else:
-            different[zlib.crc32(pixels.data)] = pixels
+            different[zlib.crc32(pixels.pixels.data)] = pixels
         if len(different) >= (_LEAST_PHOTOS if time.monotonic() > deadline else most):
             break
     if len(different) < _LEAST_PHOTOS:
@@ -198,24 +198,32 @@ def _sample(items: list[Any], checkpoint: Checkpoint, deadline: float) -> tuple[
     return list(different.values()), unread, notes
 
 
-def _try(checkpoint: Checkpoint, pixels: list[np.ndarray], precision: str = "auto") -> _Trial:
-    runner = PhotoRunner(checkpoint, precision, "cpu", cached=False)
-    list(runner.outputs(pixels[:8], np.asarray, many=True))  # compiles, and warms each core
+def _try(like: PhotoPredictor, checkpoint: Checkpoint, pixels: list[Decoded], precision: str = "auto") -> _Trial:
+    runner = PhotoRunner(checkpoint, precision, "cpu", cached=not checkpoint.optimized and precision == "auto")
+    model = type(like)(checkpoint, precision, "cpu", runner)
+    model.progress = False
+    model.outputs(pixels[:8])  # compiles, and warms each core
+    runner.engine(optimized=not checkpoint.second_look)
     started = time.perf_counter()
-    outputs = np.array(list(runner.outputs(pixels, np.asarray, many=True)))
-    return _Trial(checkpoint, outputs, (time.perf_counter() - started) / len(pixels))
+    return _Trial(model, model.outputs(pixels), (time.perf_counter() - started) / len(pixels))
 
 
-def _search(model: ImageModel, base: _Trial, pixels: list[np.ndarray], allowed: float) -> Iterator[list[_Option]]:
+def _decides(model: PhotoPredictor) -> bool:
+    return model.checkpoint.has_memory or len(model.checkpoint.labels) > 1
+
+
+def _search(model: PhotoPredictor, base: _Trial, pixels: list[Decoded], allowed: float) -> Iterator[list[_Option]]:
     """Try int8 and then ever stronger merging, yielding each trial's options, until it stops getting faster."""
-    whole = _try(in_int8(model, pixels), pixels)
+    whole = _try(model, in_int8(model, [photo.pixels for photo in pixels]), pixels)
     options = _options(whole, base)
     yield options
+    if model.checkpoint.taps:  # it reads every patch, so none may be merged
+        return
     if _fastest(options, allowed) > base.seconds:
         whole = base
     best, misses = min(base.seconds, _fastest(options, allowed)), 0
-    for schedule in dict.fromkeys(merge_shares(base.checkpoint.config.encoder.depth, *each) for each in _SCHEDULES):
-        options = _options(_try(whole.checkpoint.merging(schedule), pixels), base)
+    for schedule in dict.fromkeys(merge_shares(model.checkpoint.config.encoder.depth, *each) for each in _SCHEDULES):
+        options = _options(_try(model, whole.model.checkpoint.merging(schedule), pixels), base)
         yield options
         seconds = _fastest(options, allowed)
         best, misses = min(best, seconds), misses + 1 if seconds > 1.02 * best else 0
@@ -234,26 +242,30 @@ def merge_shares(depth: int, start: float, end: float, haste: float) -> tuple[fl
     return tuple(round(end + (1 - end) * (1 - merges / done[-1]) ** haste, 3) for merges in done)
 
 
-def in_int8(model: ImageModel, pixels: list[np.ndarray]) -> Checkpoint:
+def in_int8(model: PhotoPredictor, pixels: list[np.ndarray]) -> Checkpoint:
     module, checkpoint = model.module, model.checkpoint
     tokens = np.prod(np.array(checkpoint.preprocessing.size) // checkpoint.config.patch)
-    images = module.normalised(torch.from_numpy(np.stack(pixels[: max(4, _CALIBRATION_TOKENS // tokens)])))
+    images = torch.from_numpy(np.stack(pixels[: max(2, _CALIBRATION_TOKENS // tokens)]))
     with few_threads():
-        encoder = module.vit.encoder
-        ranges = measure_ranges(encoder, lambda: encoder(module.vit.tokenizer(images)))
+        ranges = measure_ranges(
+            module.vit.encoder, lambda: module.vit.encoder(module.vit.tokenizer(module.tiled(images)))
+        )
     changed = {**checkpoint.changed, **{name: tensor.numpy() for name, tensor in ranges.items()}}
     return replace(checkpoint.unoptimized(), int8=True, changed=changed)
 
 
 def _options(trial: _Trial, base: _Trial) -> list[_Option]:
     """The trial alone, and versions that run a growing share of its least certain photos through the original."""
-    checkpoint, width = trial.checkpoint, trial.checkpoint.config.encoder.width
-    if len(checkpoint.labels) < 2:
+    model, checkpoint = trial.model, trial.model.checkpoint
+    if not _decides(model):
         return [_Option(checkpoint, trial.seconds, float(1 - cosines(trial.outputs, base.outputs).mean()))]
-    logits = trial.outputs[:, width:]
-    chances, margin = chances_of_change(logits, base.outputs[:, width:]), margins(logits)
-    shares, options = np.arange(0, 0.5, 0.02), []
-    for share, bound in zip(shares, [0.0, *np.quantile(margin, shares[1:]).tolist()], strict=True):
+    margin, same = model.margins(trial.outputs), model.answers(trial.outputs) == model.answers(base.outputs)
+    chances = chances_of_change(margin, np.where(same, 1, -1) * model.margins(base.outputs))
+    # A factory's sample may hold few photos near the threshold, so those within the usual error always run again.
+    least = float(np.quantile(np.abs(margin - model.margins(base.outputs)), 0.95)) if checkpoint.has_memory else 0.0
+    options = []
+    for bound in np.unique(np.maximum(least, [0.0, *np.quantile(margin, np.arange(0.01, 0.5, 0.01))])).tolist():
+        share = float((margin < bound).mean())
         seconds, loss = trial.seconds + share * base.seconds, (chances * (margin >= bound)).mean()
         options.append(_Option(replace(checkpoint, second_look=bound), seconds, loss))
     return options
@@ -263,15 +275,12 @@ def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
 
 
-def chances_of_change(logits: np.ndarray, original: np.ndarray) -> np.ndarray:
-    """For each photo, the chance that a photo with its margin gets another label than the original gives.
+def chances_of_change(margin: np.ndarray, true_margin: np.ndarray) -> np.ndarray:
+    """For each photo, the chance that a photo with its margin gets another answer than the original gives.
 
-    A hundred photos hold too few changed labels to count. Instead, the error of the margin is measured on the less
-    certain photos, and a photo's chance is the share of those errors that exceed its own margin.
+    `true_margin` is the original's, and negative where its answer differs. A hundred photos hold too few changed
+    answers to count. Instead, the error of the margin is measured on the less certain photos, and a photo's chance is
+    the share of those errors that would undo its own margin.
     """
-    rows, best, margin = np.arange(len(logits)), logits.argmax(1), margins(logits)
-    truth = softmax(original)
-    of_best, truth[rows, best] = truth[rows, best], 0
-    true_margin = of_best - truth.max(1)
-    errors = np.abs(margin - true_margin)[(margin <= np.median(margin)) | (true_margin < 0)]
-    return (errors > margin[:, None]).mean(1)  # errors of either sign count, as the winning trial was partly lucky
+    errors = (margin - true_margin)[(margin <= np.median(margin)) | (true_margin < 0)]
+    return (errors > margin[:, None]).mean(1)

@@ -1,23 +1,28 @@
-"""From photos to a checkpoint's outputs: in order, in bounded memory, with decoding overlapped."""
+"""From photos to a backbone's features: in order, in bounded memory, with decoding overlapped."""
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from patchloom.errors import InputError
+from patchloom.reading.formats.images import Decoded, decode
 from patchloom.runtime import graphs
 from patchloom.runtime.overlap import overlapped
 from patchloom.store.checkpoints import Checkpoint
-from patchloom.training.calibration import softmax
+from patchloom.store.weights import backbone_digest
 
-Outcome = np.ndarray | InputError
-_MANY = 64  # from this many photos on, it pays to load a graph that takes a batch
-_GRAPH_BATCH = 4
+Result = TypeVar("Result")
+
+
+class Features(NamedTuple):
+    photo: Decoded
+    embedding: np.ndarray
+    tokens: np.ndarray  # (taps, patches, width), of unit length
 
 
 class Engine(Protocol):
@@ -28,28 +33,29 @@ class Engine(Protocol):
 
 
 class PhotoRunner:
-    """A photo's output is its embedding, then its logits."""
+    """Runs the backbone alone. So one compiled graph serves every head and memory bank that is fitted on it."""
 
     def __init__(self, checkpoint: Checkpoint, precision: str, device: str, cached: bool = True) -> None:
         self.checkpoint, self.exact, self.device, self.cached = checkpoint, precision == "float32", device, cached
-        # A head that was just fitted is applied in NumPy, so that the backbone's cached graph can be reused.
-        self._new_head = set(checkpoint.changed) == {"head.weight", "head.bias"}
         self._compiles, self._building = device == "cpu" and graphs.is_available(), threading.Lock()
-        self._engines: dict[tuple[bool, int], Engine] = {}
+        self._engines: dict[bool, Engine] = {}
 
-    def _engine(self, optimized: bool, batch: int) -> Engine:
-        key = optimized, batch if self._compiles else 0
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._engines)
+
+    def engine(self, optimized: bool = True) -> Engine:
+        # A user who asks for float32 wants the original's answers.
+        optimized = optimized and self.checkpoint.optimized and not self.exact
         with self._building:
-            if key not in self._engines:
-                self._engines[key] = self._build(optimized, batch)
-            return self._engines[key]
+            if optimized not in self._engines:
+                self._engines[optimized] = self._build(self.checkpoint if optimized else self.checkpoint.unoptimized())
+            return self._engines[optimized]
 
-    def _build(self, optimized: bool, batch: int) -> Engine:
-        checkpoint = self.checkpoint.headless() if self._new_head else self.checkpoint
-        # A user who asks for float32 wants the original's answers. int8 is faster only in a compiled graph.
-        checkpoint = checkpoint if optimized and not self.exact else checkpoint.unoptimized()
-        checkpoint = replace(checkpoint, int8=checkpoint.int8 and self._compiles)
-        shape = (*checkpoint.preprocessing.size, 3)
+    def _build(self, whole: Checkpoint) -> Engine:
+        checkpoint = replace(whole.headless(), int8=whole.int8 and self._compiles)  # only a graph gains from int8
+        settings = checkpoint.preprocessing
+        shape = (*settings.size, 3)
 
         def module() -> Any:
             from patchloom.nn.networks.vit import PhotoModel
@@ -59,45 +65,46 @@ class PhotoRunner:
             return PhotoModel.of(checkpoint)
 
         if self._compiles:
-            return graphs.PhotoGraph(checkpoint.identity() if self.cached else None, module, shape, self.exact, batch)
+            recipe = checkpoint.config, checkpoint.taps, checkpoint.int8, settings.mean, settings.std, settings.rescale
+            identity = (backbone_digest(checkpoint), recipe) if self.cached else None
+            return graphs.PhotoGraph(identity, module, shape, self.exact)
         from patchloom.runtime.eager import OnGPU, OnProcessor
 
         # Rounding differs with the batch's size, which would change the tokens that are merged.
+        patches = checkpoint.grid[0] * checkpoint.grid[1]
         if self.device == "cpu":
-            return OnProcessor(module(), 1 if checkpoint.optimized else 16)
-        return OnGPU(module(), shape, self.device, self.exact, checkpoint.optimized)
+            return OnProcessor(module(), 1 if checkpoint.optimized else max(1, min(16, 4096 // patches)))
+        return OnGPU(module(), shape, self.device, self.exact, checkpoint.optimized, max(1, min(64, 2**15 // patches)))
 
-    def outputs(self, items: Sequence[Any], decode: Callable[[Any], Outcome], many: bool = False) -> Iterator[Outcome]:
-        """For each item, its output or why it could not be read. A bad model is refused before the first."""
-        checkpoint, width = self.checkpoint, self.checkpoint.config.encoder.width
-        many, bound = many or len(items) >= _MANY, 0 if self.exact else checkpoint.second_look
-        first = self._engine(True, _GRAPH_BATCH if many else 1)
-        if bound and many:  # built ahead only for many photos, since a few may need no second look
-            self._engine(False, 1)
+    def map(self, items: Iterable[Any], finish: Callable[[Features], Result]) -> Iterator[Result | InputError]:
+        """For each item, what `finish` makes of it or why it could not be read. A bad model is refused at once.
 
-        def finished(pixels: np.ndarray, output: np.ndarray) -> np.ndarray:
-            if self._new_head:
-                weight, bias = checkpoint.changed["head.weight"], checkpoint.changed["head.bias"]
-                return np.concatenate([output, np.einsum("kd,d->k", weight, output) + bias])
-            return self._engine(False, 1)(pixels[None])[0] if bound and margins(output[width:]) < bound else output
+        An item is a photo in any form, or one that is already `Decoded`.
+        """
+        engine = self.engine()
 
-        def answered(batch: list[Outcome]) -> list[Outcome]:
-            good = [pixels for pixels in batch if not isinstance(pixels, InputError)]
-            outputs = iter(first(np.stack(good)) if good else ())
-            return [each if isinstance(each, InputError) else finished(each, next(outputs)) for each in batch]
+        def decoded(item: Any) -> Decoded | InputError:
+            return item if isinstance(item, Decoded) else decode(item, self.checkpoint.preprocessing)
 
-        if isinstance(first, graphs.PhotoGraph):  # the graph uses every core, so its threads also decode the photos
-            parts = _batched(items, first.batch)
-            batches = overlapped(lambda part: answered(list(map(decode, part))), parts, first.threads)
+        def answered(batch: list[Decoded | InputError]) -> list[Result | InputError]:
+            good = [photo.pixels for photo in batch if not isinstance(photo, InputError)]
+            rows = iter(engine(np.stack(good)) if good else ())
+            return [each if isinstance(each, InputError) else finish(self._split(each, next(rows))) for each in batch]
+
+        if self._compiles:  # the graph uses every core, so its threads also decode the photos
+            batches = overlapped(lambda item: answered([decoded(item)]), items, engine.threads)
         else:
-            decoded = overlapped(decode, items, min(16, os.cpu_count() or 1))
-            batches = overlapped(answered, _batched(decoded, first.batch), first.threads)
+            photos = overlapped(decoded, items, min(16, os.cpu_count() or 1))
+            batches = overlapped(answered, _batched(photos, engine.batch), engine.threads)
         return chain.from_iterable(batches)
 
+    def second_look(self, photo: Decoded) -> Features:
+        """From the model as it was before `optimize`."""
+        return self._split(photo, self.engine(optimized=False)(photo.pixels[None])[0])
 
-def margins(logits: np.ndarray) -> np.ndarray:
-    """How far the best class's probability is above the next."""
-    return np.ptp(np.partition(softmax(logits), -2)[..., -2:], axis=-1)
+    def _split(self, photo: Decoded, row: np.ndarray) -> Features:
+        width, (down, across) = self.checkpoint.config.encoder.width, self.checkpoint.grid
+        return Features(photo, row[:width].copy(), row[width:].reshape(len(self.checkpoint.taps), down * across, width))
 
 
 def _batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from patchloom.data.labels import label_key, spelled_as
 from patchloom.data.windows import Windows
-from patchloom.errors import InputError, check_positive, listed
+from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 from patchloom.members.losses import LogLoss
 from patchloom.models.fitted import classes_of
@@ -25,9 +25,9 @@ from patchloom.nn.norms import hold_last
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.scoring.evaluation import Evaluation
 from patchloom.scoring.metrics import score_labels
-from patchloom.scoring.operating_point import add_trade_off, least_to_pass
+from patchloom.scoring.operating_point import about_rule, add_trade_off, least_to_pass, normal_class
 from patchloom.training.augment import SENSOR_VARIATION, Augmentation
-from patchloom.training.calibration import calibrate
+from patchloom.training.calibration import calibrate, ruled
 from patchloom.windows.estimator import TrainingWindows
 from patchloom.windows.layout import WindowLayout
 from patchloom.windows.predictor import WindowState
@@ -67,10 +67,7 @@ class Classes(Target, frozen=True, kw_only=True):
 
     def choose(self, answers: np.ndarray) -> np.ndarray:
         """The likeliest class, or the likeliest fault where normal is not sure enough for the miss rate."""
-        if self.normal is not None and self.least_normal:
-            answers = answers.copy()
-            answers[answers[:, self.normal] <= self.least_normal, self.normal] = -1
-        return answers.argmax(1)
+        return ruled(answers, self.normal, self.least_normal).argmax(1)
 
     def scored_columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
         return self.columns(answers) | ({} if self.normal is None else {"normal": answers[:, self.normal]})
@@ -109,11 +106,7 @@ class Classes(Target, frozen=True, kw_only=True):
         return result
 
     def about_export(self) -> dict[str, Any]:
-        about: dict[str, Any] = {"classes": np.array(self.labels)}
-        if self.normal is not None and self.least_normal:
-            about |= {"normal": (normal := self.labels[self.normal]), "least_normal": self.least_normal}
-            note(f"to keep the miss rate, answer {normal} only where its probability is above {self.least_normal:.6g}")
-        return about
+        return {"classes": np.array(self.labels), **about_rule(self.labels, self.normal, self.least_normal)}
 
     def examples(self, windows: Windows, labels: np.ndarray) -> Examples:
         classes = pd.Index(self.labels).get_indexer(labels)
@@ -198,13 +191,9 @@ class Classifier(ClassifierMixin, SupervisedModel):
     def _target(self, data: Dataset, cut: TrainingWindows) -> Classes:
         classes, numbers = classes_of(cut.labels)
         target = Classes(outputs=len(classes), labels=list(classes), counts=np.bincount(numbers).tolist())
-        if self.miss_rate is not None and (check_positive("miss_rate", self.miss_rate) >= 1 or self.normal is None):
-            raise InputError("miss_rate is a share below 1, such as 0.02, and needs normal, the class that is no fault")
-        if self.normal is None:
-            return target
-        if (normal := label_key(spelled_as(pd.Series([self.normal]), classes).iloc[0])) not in map(label_key, classes):
-            raise InputError(f"normal is {self.normal!r}, but the classes are {listed(classes)}")
-        return structs.replace(target, normal=list(map(label_key, classes)).index(normal), miss_rate=self.miss_rate)
+        return structs.replace(
+            target, normal=normal_class(classes, self.normal, self.miss_rate), miss_rate=self.miss_rate
+        )
 
     def predict_proba(self, X: Any, executor: Executor | None = None) -> np.ndarray:
         """Calibrated probabilities, (cases, classes), in the order of `classes_`."""

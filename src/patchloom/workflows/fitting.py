@@ -61,7 +61,9 @@ def fit_and_score(
     fitter = fitter_for(model, options, separate_test=test is not None)
     training = fitter.read(data, y, groups)
     held_out = None if test is None else fitter.read(test, test_y, test=True)
-    holdout = Holdout(held_out, None if test_groups is None else as_list(test_groups), folds, refit)
+    holdout = fitter.settled(
+        training, Holdout(held_out, None if test_groups is None else as_list(test_groups), folds, refit)
+    )
     together = folder is not None and under_torchrun()
     with _on_workers(fitter, folder, (training, holdout)) if together else _keeping_the_best(fitter, folder):
         evaluation, fitted = fitter.score(training, holdout), fitter.model

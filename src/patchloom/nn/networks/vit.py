@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from patchloom.errors import InputError
 from patchloom.nn.encoder import Encoder
@@ -13,7 +14,7 @@ from patchloom.nn.int8 import RANGES, to_int8
 from patchloom.nn.tokenizers.image import ImageTokenizer
 from patchloom.nn.weights import build_with, checkpoint_tensors
 from patchloom.store.checkpoints import Checkpoint, open_checkpoint
-from patchloom.store.configs import Preprocessing, ViTConfig
+from patchloom.store.configs import Preprocessing, ViTConfig, tiling
 from patchloom.store.tensors import reading
 
 
@@ -64,14 +65,19 @@ class ViT(nn.Module):
 
 
 class PhotoModel(nn.Module):
-    """uint8 pixels (B, H, W, 3) to the embedding, followed in the same row by the logits if there is a head."""
+    """uint8 pixels (B, H, W, 3) to the embedding. With `taps`, those blocks' patch tokens follow in the same row.
+
+    A large photo is then cut into tiles, so that its cost grows with its area, and its embedding is their mean.
+    """
 
     gain: Tensor
     offset: Tensor
 
-    def __init__(self, vit: ViT, preprocessing: Preprocessing) -> None:
+    def __init__(self, vit: ViT, preprocessing: Preprocessing, taps: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.vit = vit
+        self.vit, self.taps = vit, taps
+        height, width = (side // vit.config.patch for side in preprocessing.size)
+        self.tiles = tiling((height, width)) if taps else (1, 1)
         mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in (preprocessing.mean, preprocessing.std))
         self.register_buffer("gain", preprocessing.rescale / std)
         self.register_buffer("offset", -mean / std)
@@ -83,11 +89,25 @@ class PhotoModel(nn.Module):
         if checkpoint.int8:
             with reading(Path(checkpoint.name)):
                 to_int8(vit.encoder, tensors, weight_levels)
-        return cls(vit, checkpoint.preprocessing).eval()
+        return cls(vit, checkpoint.preprocessing, checkpoint.taps).eval()
 
     def normalised(self, pixels: Tensor) -> Tensor:
         return pixels.permute(0, 3, 1, 2).float() * self.gain + self.offset
 
+    def tiled(self, pixels: Tensor) -> Tensor:
+        """The normalised tiles of each photo, in raster order."""
+        down, across = self.tiles
+        height, width = int(pixels.shape[1]) // down, int(pixels.shape[2]) // across
+        return self.normalised(pixels.reshape(-1, down, height, across, width, 3).transpose(2, 3).flatten(0, 2))
+
     def forward(self, pixels: Tensor) -> Tensor:
-        embedding = self.vit.embed(self.normalised(pixels))
-        return embedding if self.vit.head is None else torch.cat([embedding, self.vit.head(embedding)], 1)
+        if not self.taps:
+            return self.vit.embed(self.normalised(pixels))
+        (down, across), encoder, states = self.tiles, self.vit.encoder, list[Tensor]()
+        height, width = map(int, (tiles := self.tiled(pixels)).shape[2:])
+        embedding = encoder(self.vit.tokenizer(tiles), states=states).values[:, 0]
+        tokens = torch.stack([encoder.norm(states[block - 1][:, 1:]) for block in self.taps], 1)
+        shape = down, across, len(self.taps), height // self.vit.config.patch, width // self.vit.config.patch
+        tokens = tokens.reshape(-1, *shape, encoder.config.width).permute(0, 3, 1, 4, 2, 5, 6)
+        embedding = embedding.reshape(-1, down * across, encoder.config.width).mean(1)
+        return torch.cat([embedding, functional.normalize(tokens.float(), dim=-1).flatten(1)], 1)

@@ -1,15 +1,19 @@
 """From a photo in any form to the upright 8-bit RGB pixels that a model takes."""
 
 import os
+import re
+import sys
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from patchloom.errors import MAX_PIXELS, InputError, check_limit
-from patchloom.feedback import note
-from patchloom.store.configs import Preprocessing
+from patchloom.reading.formats.levels import check_depth, eight_bits, is_deep
+from patchloom.store.configs import Levels, Preprocessing
 from patchloom.store.paths import IMAGE_SUFFIXES, find_files, is_path
 
 # Pillow warns from 89 megapixels and refuses from 179. The stated limit is checked here instead.
@@ -20,13 +24,20 @@ if Image.MAX_IMAGE_PIXELS is not None:
 # Named, as Pillow would otherwise hand a PostScript file with any suffix to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
 _LONGEST_RESIZED = 8192
+_ORIENTATION = 0x0112
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray  # (H, W, 3), uint8, at the model's size
+    size: tuple[int, int]  # the width and height of the upright photo
 
 
 def as_images(images: Any) -> list[Any]:
     """One entry for each image in a file, a folder, a glob, an array or a list. Nothing is decoded."""
     if isinstance(images, str | os.PathLike):
         return list(find_files(images, IMAGE_SUFFIXES))
-    if isinstance(images, Image.Image) or getattr(images, "ndim", None) in (2, 3):
+    if isinstance(images, Image.Image | Decoded) or getattr(images, "ndim", None) in (2, 3):
         return [images]
     try:
         return list(images)
@@ -34,19 +45,41 @@ def as_images(images: Any) -> list[Any]:
         raise InputError(f"images are paths, PIL images or (H, W, C) arrays, not {type(images).__name__}") from error
 
 
-def open_image(image: Any) -> Image.Image:
+def open_image(image: Any, levels: Levels | None = None) -> Image.Image:
     """The first frame, upright, in RGB, with transparency on white."""
-    if isinstance(image, Image.Image):
-        return _as_rgb(image)
+    return _shown(image, levels)[0].convert("RGB")
+
+
+def decode(image: Any, settings: Preprocessing) -> Decoded | InputError:
+    try:
+        shown, size = _shown(image, settings.levels, 2 * max(settings.size) if settings.draft else None)
+        return Decoded(preprocess(shown, settings), size)
+    except InputError as error:
+        return error
+
+
+def photo_size(image: Any) -> tuple[int, int]:
+    """The upright width and height, without decoding where the format allows."""
+    with _opened(image) as opened:
+        return opened.shape[1::-1] if isinstance(opened, np.ndarray) else _upright_size(opened)
+
+
+def deep_pixels(image: Any) -> np.ndarray | None:
+    """The values of a photo of over 8 bits. Others are not decoded."""
+    with _opened(image) as opened:
+        return _deep(opened)
+
+
+@contextmanager
+def _opened(image: Any) -> Iterator[Image.Image | np.ndarray]:
+    """An error within the block names the file."""
     if not is_path(image):
-        return _as_rgb(_from_array(np.asarray(image)))
+        yield image if isinstance(image, Image.Image) else _checked(np.asarray(image))
+        return
     try:
         with Image.open(image, formats=_FORMATS) as opened:
-            check_limit("pixels", opened.width * opened.height, MAX_PIXELS, f"shrink or tile {image}")
-            opened.load()
-            return _as_rgb(opened)
-    except InputError:
-        raise
+            check_limit("pixels", opened.width * opened.height, MAX_PIXELS, "shrink or tile it")
+            yield opened
     except UnidentifiedImageError as error:
         cause = "is empty" if os.path.getsize(image) == 0 else f"is not an image in {', '.join(_FORMATS)} format"
         raise InputError(f"{image} {cause}") from error
@@ -56,59 +89,77 @@ def open_image(image: Any) -> Image.Image:
         raise InputError(f"{image} cannot be read: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _from_array(pixels: np.ndarray) -> Image.Image:
+def _checked(pixels: np.ndarray) -> np.ndarray:
     channels_first = pixels.ndim == 3 and pixels.shape[2] > 4
     if pixels.ndim not in (2, 3) or channels_first or not pixels.size or pixels.dtype.kind not in "biuf":
         hint = "; if its channels come first, pass array.transpose(1, 2, 0)" if channels_first else ""
         raise InputError(f"an image must be numbers of shape (H, W, C) or (H, W), got {pixels.shape}{hint}")
     check_limit("pixels", pixels.shape[0] * pixels.shape[1], MAX_PIXELS, "shrink or tile the image")
-    return Image.fromarray(_eight_bits(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
+    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    return pixels * np.uint8(255) if pixels.dtype.kind == "b" else pixels
 
 
-def _eight_bits(pixels: np.ndarray) -> np.ndarray:
-    if pixels.dtype == np.uint8:
-        return pixels
-    white = 1 if pixels.dtype.kind in "bf" else 65_535 if pixels.dtype.name == "uint16" else 255
-    low, high = float(pixels.min()), float(pixels.max())
-    if not (low >= -1e-6 and high <= white + 1e-6):
-        rule = f"a {pixels.dtype} image must lie between 0 and {white}"
-        raise InputError(f"{rule}, but spans {low:.4g} to {high:.4g}; scale it, or pass uint8")
-    return np.round(pixels * np.float32(255 / white)).astype(np.uint8)
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    turned = image.format != "TIFF" and image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)  # Pillow turns a TIFF
+    return (image.height, image.width) if turned else image.size
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.getexif().get(0x0112, 1) != 1:  # orientation
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these
-        pixels, clear = np.asarray(image), image.info.get("transparency")
-        if image.mode == "I" and 0 <= pixels.min() <= pixels.max() < 2**16:
-            pixels = pixels.astype(np.uint16)
-        elif image.mode in ("I", "F") and np.isfinite(pixels).all() and (pixels.min() < 0 or pixels.max() > 1):
-            low, high = float(pixels.min()), float(pixels.max())
-            note(f"a 32-bit image defines no white, so its range, {low:.4g} to {high:.4g}, is taken as black to white")
-            pixels, clear = (pixels.astype(np.float64) - low) / (high - low or 1), None
-        if pixels.dtype.name == "uint16" and 0 < pixels.max() < 2**12:
-            note("a 16-bit image uses only its lowest 12 bits, so it is nearly black; scale it to the full range")
-        grey = _eight_bits(pixels)
-        image = Image.fromarray(grey if clear is None else np.where(pixels == clear, np.uint8(255), grey))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    return image if image.getexif().get(_ORIENTATION, 1) == 1 else ImageOps.exif_transpose(image)
+
+
+def _deep(image: Image.Image | np.ndarray) -> np.ndarray | None:
+    if isinstance(image, np.ndarray):
+        return image if is_deep(image) else None
+    if image.mode.startswith("I") or image.mode == "F":
+        return np.asarray(_upright(image))
+    tiles, name = getattr(image, "tile", None), getattr(image, "filename", None)
+    if not tiles or not name or not _DEEP_COLOUR.search(str(tiles[0].args)):
+        return None
+    # Of 16-bit colour Pillow keeps the high bytes. Told of the opposite byte order, it keeps the low ones.
+    with Image.open(name, formats=_FORMATS) as high, Image.open(name, formats=_FORMATS) as low:
+        low.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in low.tile]
+        return np.asarray(_upright(high)).astype(np.uint16) << 8 | np.asarray(_upright(low))
+
+
+def _other_byte_order(arguments: Any) -> Any:
+    if not isinstance(arguments, str):
+        return _other_byte_order(arguments[0]), *arguments[1:]
+    is_big = arguments.endswith("B") or (arguments.endswith("N") and sys.byteorder == "big")
+    return arguments[:-1] + ("L" if is_big else "B")
+
+
+def _shown(image: Any, levels: Levels | None, least: int | None = None) -> tuple[Image.Image, tuple[int, int]]:
+    """The upright photo in 8-bit grey or RGB, and its size. A JPEG may come shrunk, to sides of `least` or more."""
+    with _opened(image) as opened:
+        size, from_file = None, not isinstance(opened, np.ndarray)
+        if (pixels := _deep(opened)) is not None:
+            scaled, clear = eight_bits(pixels[..., :3] if pixels.ndim == 3 else pixels, levels, from_file), None
+            if pixels.shape[2:] == (4,):  # alpha is on its type's own scale
+                scaled = np.dstack([scaled, eight_bits(pixels[..., 3], None, from_file)])
+            elif isinstance(opened, Image.Image) and (clear := opened.info.get("transparency")) is not None:
+                scaled[(np.atleast_3d(pixels) == clear).all(-1)] = 255
+            shown = Image.fromarray(scaled)
+        else:
+            check_depth(levels, None)
+            if isinstance(opened, np.ndarray):
+                opened = Image.fromarray(opened.astype(np.uint8, copy=False))
+            elif least and is_path(image) and opened.format == "JPEG":
+                size = _upright_size(opened)
+                opened.draft(None, (least, least))
+            shown = _upright(opened)
+        if shown.has_transparency_data:
+            shown = Image.alpha_composite(Image.new("RGBA", shown.size, "white"), shown.convert("RGBA"))
+        return shown if shown.mode in ("L", "RGB") else shown.convert("RGB"), size or shown.size
 
 
 def preprocess(image: Image.Image, settings: Preprocessing) -> np.ndarray:
-    """Resize and crop as the checkpoint's own library does: (H, W, 3), uint8."""
+    """Resize and crop as the checkpoint's own library does: (H, W, 3), uint8. Grey is resized as one channel."""
     resized, crop = _framing(image, settings)
     if max(resized) > _LONGEST_RESIZED:  # a thin strip: enlarge only the part that is kept
-        return np.array(image.resize(settings.size[::-1], settings.resample, seen_box(image, settings)))
-    return np.array(image.resize(resized, settings.resample).crop(crop))
-
-
-def pixels_or_error(image: Any, settings: Preprocessing) -> np.ndarray | InputError:
-    try:
-        return preprocess(open_image(image), settings)
-    except InputError as error:
-        return error
+        return np.array(image.resize(settings.size[::-1], settings.resample, seen_box(image, settings)).convert("RGB"))
+    return np.array(image.resize(resized, settings.resample).crop(crop).convert("RGB"))
 
 
 def seen_box(image: Image.Image, settings: Preprocessing) -> tuple[float, float, float, float]:

@@ -29,14 +29,14 @@ from patchloom.store.paths import (
 
 _PHOTO_NAME = re.compile("|".join(map(re.escape, IMAGE_SUFFIXES)).encode(), re.IGNORECASE)
 _MASK_WORDS = r"masks?|gt|ground[ _-]?truth|labels?|seg(mentations?)?|annotations?"
-_MASK_FOLDER = re.compile(_MASK_WORDS, re.IGNORECASE)
+MASK_FOLDER = re.compile(_MASK_WORDS, re.IGNORECASE)
 _MASK_NAME = re.compile(rf"(.+?)[ _.-]+(?:{_MASK_WORDS})(?:[ _.-]?\d+)?|(?:{_MASK_WORDS})[ _.-]+(.+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Photos:
     items: list[Any]
-    table: pd.DataFrame  # a row for each: `label`, `group` (None without groups) and `digest`
+    table: pd.DataFrame  # a row for each: `label`, `group` (None without groups), `digest` and `mask`
 
     def __len__(self) -> int:
         return len(self.items)
@@ -51,15 +51,24 @@ class Photos:
 
 
 def as_photos(
-    images: Any, y: Any = None, groups: Any = None, label: str | None = None, group: str | None = None
+    images: Any,
+    y: Any = None,
+    groups: Any = None,
+    label: str | None = None,
+    group: str | None = None,
+    unlabelled: str | None = None,
 ) -> Photos:
-    """Images with a label `y` each, class folders, or a manifest with the columns `path`, `label` and maybe `group`."""
+    """Images with a label `y` each, class folders, or a manifest with the columns `path`, `label` and maybe `group`.
+
+    `unlabelled` is the label of all the photos of a manifest that has none.
+    """
     if isinstance(images, Photos):
         return images
+    masks = None
     if y is not None:
         items = as_images(images)
     elif are_paths(images):
-        items, y, listed_groups = _read([images] if is_path(images) else images, label, group)
+        items, y, listed_groups, masks = _read([images] if is_path(images) else images, label, group, unlabelled)
         groups = listed_groups if groups is None else groups
     else:
         raise InputError("images in memory need their labels: pass y")
@@ -72,7 +81,7 @@ def as_photos(
             lacking = [items[row] if is_path(items[row]) else f"image {row}" for row in np.flatnonzero(column.isna())]
             raise InputError(f"{listed(lacking, 3)} has no {name}")
     table = table.assign(label=one_spelling(table["label"]), group=one_spelling(table["group"]))
-    return Photos(items, table.infer_objects().assign(digest=list(map(_digest, items))))
+    return Photos(items, table.infer_objects().assign(digest=list(map(_digest, items)), mask=masks))
 
 
 def holds_photos(source: Sequence[PathLike]) -> bool:
@@ -93,23 +102,36 @@ def _path_column(names: list[str]) -> str | None:
     return find_column("path", names) or find_column("file", names)
 
 
-def _read(source: Sequence[PathLike], label: str | None, group: str | None) -> tuple[list[Any], Any, Any]:
+def is_manifest(source: Sequence[PathLike]) -> bool:
+    return len(source) == 1 and Path(source[0]).is_file() and Path(source[0]).suffix.lower() in TABLE_SUFFIXES
+
+
+def _read(
+    source: Sequence[PathLike], label: str | None, group: str | None, unlabelled: str | None
+) -> tuple[list[Any], Any, Any, Any]:
+    """The files, and their labels, groups and masks."""
     first = Path(source[0])
-    if len(source) == 1 and first.is_file() and first.suffix.lower() in TABLE_SUFFIXES:
-        as_text = ["path", "file", (label or "label").casefold(), (group or "group").casefold()]
+    if is_manifest(source):
+        as_text = ["path", "file", "mask", (label or "label").casefold(), (group or "group").casefold()]
         table = read_table(first, as_text).cells.dropna(how="all")
         names = list(table)
         paths = table[_path_column(names) or require_column("path", "path", names, str(first))]
+        if unlabelled and not label and not find_column("label", names):
+            table, names = table.assign(label=unlabelled), [*names, "label"]
         labels = table[require_column("label", label or "label", names, str(first))]
         column = require_column("group", group, names, str(first)) if group else find_column("group", names)
-        files = [first.parent / str(path).strip().replace("\\", "/") for path in paths]
-        return files, typed(labels).tolist(), None if column is None else typed(table[column]).tolist()
+
+        def file(path: object) -> Path:
+            return first.parent / str(path).strip().replace("\\", "/")
+
+        masks = (name := find_column("mask", names)) and [None if pd.isna(path) else file(path) for path in table[name]]
+        return list(map(file, paths)), typed(labels).tolist(), column and typed(table[column]).tolist(), masks
     if label or group:
         raise InputError("class folders have no columns; list the photos in a manifest with path, label and group")
-    folders = class_folders(_without_masks(find_files(source, IMAGE_SUFFIXES)), source)
+    folders = class_folders(without_masks(find_files(source, IMAGE_SUFFIXES)), source)
     if not folders:
         raise InputError(f"{first} has no labels: put the images in a folder per class, or list them in a manifest")
-    return list(folders), list(folders.values()), None
+    return list(folders), list(folders.values()), None, None
 
 
 def _digest(image: Any) -> str:
@@ -128,15 +150,20 @@ def _digest(image: Any) -> str:
         return str(image)
 
 
-def _without_masks(files: list[Path]) -> list[Path]:
+def masked_stem(mask: Path) -> str:
+    """The stem of the photo that a mask is for."""
+    name = _MASK_NAME.fullmatch(mask.stem)
+    return name[1] or name[2] if name else mask.stem
+
+
+def without_masks(files: list[Path], quiet: bool = False) -> list[Path]:
     """A mask is named after a photo, or lies in a folder for masks, and shows only a few flat colours."""
     stems, beside = Counter(file.stem for file in files), Counter(file.with_suffix("") for file in files)
     kinds: dict[str, list[Path]] = {}
     for file in files:
-        name = _MASK_NAME.fullmatch(file.stem)
-        if name and stems[name[1] or name[2]]:
+        if masked_stem(file) != file.stem and stems[masked_stem(file)]:
             kinds.setdefault("named", []).append(file)
-        elif stems[file.stem] > 1 and any(map(_MASK_FOLDER.fullmatch, file.parts[-4:-1])):
+        elif stems[file.stem] > 1 and any(map(MASK_FOLDER.fullmatch, file.parts[-4:-1])):
             kinds.setdefault(f"in {file.parent}", []).append(file)
         elif beside[file.with_suffix("")] > 1:
             kinds.setdefault(f"beside {file.suffix}", []).append(file)
@@ -144,7 +171,8 @@ def _without_masks(files: list[Path]) -> list[Path]:
     masks = {file for group in flat for file in group}
     if len(masks) in (0, len(files)):
         return files
-    note(f"{len(masks):,} masks are left out, such as {listed([min(masks)])}")
+    if not quiet:
+        note(f"{len(masks):,} masks are left out, such as {listed([min(masks)])}")
     return [file for file in files if file not in masks]
 
 
