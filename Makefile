@@ -24,7 +24,7 @@ installs:
 oldest:
 	$(PYTHON) -m venv .oldest
 	.oldest/bin/python -m pip install --quiet uv
-	.oldest/bin/uv pip compile --quiet --resolution lowest-direct --extra chronos --extra dask --extra mdf --extra mqtt --extra onnx --extra uff --extra wfdb pyproject.toml > .oldest/pins.txt
+	.oldest/bin/uv pip compile --quiet --resolution lowest-direct --extra chronos --extra dask --extra mdf --extra mqtt --extra serve --extra uff --extra wfdb pyproject.toml > .oldest/pins.txt
 	.oldest/bin/uv pip install --quiet --python .oldest --constraints .oldest/pins.txt --editable '.[dev]'
 	OMP_NUM_THREADS=1 .oldest/bin/pytest --numprocesses 2 --dist loadfile
 
@@ -36,7 +36,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) .
+	$(INSTALL) '.[serve]'
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip

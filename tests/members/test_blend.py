@@ -17,7 +17,7 @@ from patchloom import AnomalyDetector, Classifier, Forecaster, InputError, Regre
 from patchloom.features.kernels import RandomKernels
 from patchloom.members.blend import weigh
 from patchloom.members.losses import LogLoss, SquaredError
-from patchloom.windows import predictor
+from patchloom.windows.members import catalogue
 
 
 @given(st.integers(0, 10**6), st.integers(2, 5))
@@ -55,9 +55,9 @@ ChannelMeans = example["ChannelMeans"]
 
 @pytest.fixture
 def registered():
-    predictor.MEMBERS.append(ChannelMeans)
+    catalogue.MEMBERS.append(ChannelMeans)
     yield
-    predictor.MEMBERS.remove(ChannelMeans)
+    catalogue.MEMBERS.remove(ChannelMeans)
 
 
 def levels(seed):

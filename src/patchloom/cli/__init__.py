@@ -21,6 +21,7 @@ from patchloom.cli import (
     inspect,
     optimize,
     predict,
+    serve,
     similar,
     stream,
     sweep,
@@ -43,7 +44,9 @@ app.command()(predict.predict)
 app.command()(evaluate.evaluate)
 app.command()(calibrate.calibrate)
 app.command("embed", help="Write a vector for each photo, case or window.")(predict.predict)
-for command in similar.similar, explain.explain, stream.stream, sweep.sweep, optimize.optimize, export.export:
+for command in similar.similar, explain.explain, stream.stream, serve.serve, sweep.sweep:
+    app.command()(command)
+for command in optimize.optimize, export.export:
     app.command()(command)
 
 

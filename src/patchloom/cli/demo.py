@@ -1,10 +1,13 @@
 """`patchloom demo`: the whole job on a simulated pump rig, through the commands that a user would type."""
 
+import os
 import shlex
 import shutil
 import sys
+import threading
 import time
-from contextlib import chdir, nullcontext
+from contextlib import chdir, closing, nullcontext, suppress
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Annotated
@@ -13,7 +16,7 @@ import typer
 
 import patchloom
 from patchloom.cli.terminal import tell
-from patchloom.errors import InputError
+from patchloom.errors import InputError, import_extra
 
 _MACHINES = 20
 _SECONDS = 3
@@ -27,17 +30,22 @@ _COMMANDS = [
 ]
 _NORMAL_SECONDS, _REPLAY_SECONDS, _ONSET = 20, 8, 3
 _CHUNK_SECONDS = 0.25
+_FATES = "healthy", "outer_race", "healthy", "inner_race", "healthy", None  # of the served pumps; None goes silent
 _BAR = 15  # characters up to the threshold
 
 
 def demo(
     command: typer.Context,
     out: Annotated[Path | None, typer.Option(help="Keep the data and the model in this new folder.")] = None,
+    serve: Annotated[bool, typer.Option("--serve", help="Instead, watch six pumps live in a browser.")] = False,
+    port: Annotated[int, typer.Option(help="For --serve.")] = 8000,
 ) -> None:
     """Simulate a pump rig, learn its bearing faults, score on machines left out, and watch one pump fail."""
     if out is not None and out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} exists; choose a new or empty folder")
     with nullcontext(str(out)) if out else TemporaryDirectory() as folder:
+        if serve:
+            return _serve_pumps(command, Path(folder), port)
         _write_rig(Path(folder))
         with chdir(folder):
             for line in _COMMANDS:
@@ -48,6 +56,52 @@ def demo(
         picture = Path(out or mkdtemp(prefix="patchloom-demo-"), "diagnosis.png")
         shutil.move(Path(folder, "pump20_inner_race.parquet.explained.png"), picture)
         tell(f"\nOpen {picture} to see why pump20's inner race was blamed.")
+        program = shlex.quote(sys.argv[0]) if Path(sys.argv[0]).stem == "patchloom" else "python -m patchloom"
+        tell(f"To watch simulated pumps live, run `{program} demo --serve` and open http://127.0.0.1:8000")
+
+
+def _serve_pumps(command: typer.Context, folder: Path, port: int) -> None:
+    import pandas as pd
+
+    from patchloom.data import simulate
+
+    import_extra("fastapi", "serve", "patchloom demo --serve")
+    tell(
+        f"Learning the normal running of {len(_FATES)} simulated pumps. Two of them wear now and then; one goes silent."
+    )
+    signals = {
+        f"pump{number}": simulate.pump(number, "healthy", _NORMAL_SECONDS) for number in range(1, len(_FATES) + 1)
+    }
+    tables = [pd.DataFrame(own.T, columns=simulate.CHANNELS).assign(pump=name) for name, own in signals.items()]
+    detector = patchloom.AnomalyDetector("1/day", group="pump", rate=simulate.RATE, rpm=simulate.RPM)
+    detector.fit(pd.concat(tables, ignore_index=True)).save(folder / "pumps")
+    threading.Thread(target=_send_pumps, args=[port], daemon=True).start()
+    arguments = ["serve", str(folder / "pumps"), "--port", str(port)]
+    command.find_root().command.main(arguments, standalone_mode=False)
+
+
+def _send_pumps(port: int) -> None:
+    """Each pump's half minute, again and again, as a logger would send it."""
+    from http.client import HTTPConnection
+
+    import numpy as np
+    import pandas as pd
+
+    from patchloom.data import simulate
+
+    chunks, headers = [], {"Authorization": f"Bearer {os.environ.get('PATCHLOOM_TOKEN', '')}"}
+    for number, fate in enumerate(_FATES, 1):
+        signal = simulate.pump(number, fate or "healthy", 30, onset=4.0 * number)
+        parts = np.split(signal.T[: None if fate else 10 * simulate.RATE], 60 if fate else 20)
+        chunks.append([pd.DataFrame(part, columns=simulate.CHANNELS).to_csv(index=False) for part in parts])
+    for turn in count():
+        started = time.monotonic()
+        with suppress(OSError), closing(HTTPConnection("127.0.0.1", port)) as connection:  # it may not be up yet
+            for number, own in enumerate(chunks, 1):
+                if turn % 60 < len(own):
+                    connection.request("POST", f"/streams/pump{number}", own[turn % 60], headers)
+                    connection.getresponse().read()
+        time.sleep(max(0, started + 0.5 - time.monotonic()))
 
 
 def _replay(detector: "patchloom.AnomalyDetector") -> None:

@@ -23,7 +23,7 @@ def evaluate(
 
     check_report(options["report"])
     check_output(out, data)
-    loaded = load_model(model, options)
+    loaded = load_model(model, options, "model")
     result = patchloom.evaluate(loaded, data, **pick(options, LABELLING, READING, MACHINE))
     if out is not None:
         result.write_rows(out)

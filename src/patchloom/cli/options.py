@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-import patchloom
 from patchloom.data.shaft import FAULTS
 
-Model = Annotated[str, Argument(help="A model folder, a checkpoint folder or a hub name.", show_default=False)]
+Model = Annotated[
+    str, Argument(help="A model folder, an .onnx file, a checkpoint folder or a hub name.", show_default=False)
+]
 Data = Annotated[list[str], Argument(help="Files, folders or globs.", show_default=False)]
 ModelOut = Annotated[Path, Option(help="The model folder to write.", show_default=False)]
 LENGTH = "Samples (256), a duration (2.56s), revolutions (0.25rev) or auto."
@@ -25,6 +26,10 @@ _SHARED: dict[str, tuple[Any, ...]] = {
     "precision": (str, "auto", "For pretrained networks: auto (16 or 8 bits where that is faster) or float32."),
     "progress": (bool, None, "Show progress bars. Default: on a terminal."),
     "dask": (str, None, "Share the work among the workers of the Dask scheduler at this address."),
+    "mqtt": (str, None, "Listen to this URL: mqtt://[user[:pass]@]host[:port]/topic."),
+    "publish": (str, None, "Also send each row to this topic of that broker."),
+    "state": (Path, None, "Go on from this file, and keep it up to date."),
+    "silence": (str, "auto", "Report a source that sends nothing usable for this long ('30s')."),
     "join": (bool, False, "The files are the sensors of one recording.", "--join"),
     "label": (str, None, "The column of labels."),
     "group": (str, None, "The column that names the machine or person. A group is never on both sides of a split."),
@@ -113,9 +118,11 @@ def pick(options: dict[str, Any], *names: str) -> dict[str, Any]:
     return picked | {name: _list_or_mapping(picked[name]) for name in ("channels", "classes") if name in picked}
 
 
-def load_model(model: str, options: dict[str, Any]) -> Any:
+def load_model(model: str, options: dict[str, Any], role: str = "fitted") -> Any:
+    from patchloom.models.loading import open_as
+
     given = {name: value for name, value in pick(options, PRETRAINED).items() if value != "auto"}
-    return patchloom.load(model, **pick(options, "precision device"), **given)
+    return open_as(role, model, **pick(options, "precision device"), **given)
 
 
 def split_list(text: str) -> list[str]:

@@ -4,10 +4,8 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from pathlib import Path
-from typing import Annotated, Any
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -15,48 +13,83 @@ from typer import Option
 from patchloom.cli.options import MACHINE, READING, Model, load_model, pick, shared
 from patchloom.cli.terminal import tell
 from patchloom.errors import InputError
-from patchloom.scoring.tables import write_json_lines
+from patchloom.scoring.tables import json_lines, write_json_lines
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from patchloom.streaming.mqtt import Publisher
+
+Group = Annotated[str | None, Option(help="The column that names the machine. Each one is a stream of its own.")]
+Hop = Annotated[str | None, Option(help="For a forecaster: from one forecast to the next. Default: 1.")]
 
 
-@shared("", "horizon context targets", READING, MACHINE, "precision device")
-def stream(
-    model: Model,
-    mqtt: Annotated[str | None, Option(help="Listen to mqtt://[user[:pass]@]host[:port]/topic.", metavar="URL")] = None,
-    state: Annotated[Path | None, Option(help="Go on from this file, and keep it up to date.")] = None,
-    silence: Annotated[str, Option(help="Report a source that sends nothing usable for this long ('30s').")] = "auto",
-    hop: Annotated[str | None, Option(help="For a forecaster: from one forecast to the next. Default: 1.")] = None,
-    **options: Any,
-) -> None:
+@shared("mqtt publish state silence", "horizon context targets", READING, MACHINE, "precision device")
+def stream(model: Model, group: Group = None, hop: Hop = None, **options: Any) -> None:
     """Run a sensor model live: CSV or JSON Lines in, JSON Lines out."""
-    from patchloom.data.lengths import duration_seconds
     from patchloom.models.loading import job_of
-    from patchloom.store.atomic import check_writable
-    from patchloom.store.state import owning
     from patchloom.streaming.mqtt import Subscription
     from patchloom.streaming.pipe import Pipe
     from patchloom.streaming.service import Service
 
-    patience = None if silence == "auto" else duration_seconds(silence) or duration_seconds(f"{silence}s")
-    if silence != "auto" and not patience:
-        raise InputError(f"--silence is {silence!r}; give a duration such as 30s")
-    if state is not None:
-        check_writable(state)
-    job = job_of(load_model(model, options))
-    opener = partial(job.configured(pick(options, MACHINE)).open_stream, hop, from_text=True, **pick(options, READING))
-    period = 1 / (options["rate"] or getattr(job.model, "rate_", None) or 1)
-    with nullcontext() if state is None else owning(state):
-        service = Service(opener, state, patience or max(10, 5 * period))
-        identity = service.identity if state else None
-        source = Pipe(sys.stdin.fileno()) if mqtt is None else Subscription(mqtt, identity, service.session)
+    mqtt, state, job = options["mqtt"], options["state"], job_of(load_model(model, options))
+    job = job.configured(pick(options, MACHINE))
+    if getattr(job.model, "machines_", None):  # a fleet's rows name their machine as its training data did
+        group = group or job.model.predictor_.state.labelling.get("group", "group")
+    fleet = job.open_fleet(hop, group, **pick(options, READING))
+    with running_live(options) as publisher:
+        service = Service(fleet, state, silence_of(options, job.model))
+        identity = service.state.identity if state else None
+        source = Pipe(sys.stdin.fileno()) if mqtt is None else Subscription(mqtt, identity, service.state.session)
+
+        def write(rows: "pd.DataFrame") -> None:
+            if publisher is not None:
+                publisher.send(json_lines(rows))
+            write_json_lines(rows, sys.stdout)
+
+        if publisher is not None:
+            service.state.before_saving = publisher.wait
         with _deferred_signals() as stops:
             try:
-                service.run(source, lambda rows: write_json_lines(rows, sys.stdout), stops)
+                service.run(source, write, stops)
             except BrokenPipeError:  # whoever was reading has seen enough
                 return
-    if trouble := service.counts + Counter(getattr(source, "tally", {})):
+    if trouble := fleet.counts + Counter(getattr(source, "tally", {})):
         tell("in all: " + ", ".join(f"{count:,} {kind}" for kind, count in trouble.items()))
     if stops:
         raise typer.Exit(130)
+    if fleet.tally["unusable"] and mqtt is None:  # done, except for some machines
+        raise typer.Exit(1)
+
+
+def silence_of(options: dict[str, Any], model: Any) -> float:
+    """In seconds."""
+    from patchloom.data.lengths import duration_seconds
+
+    if (silence := options["silence"]) == "auto":
+        return max(10, 5 / (options["rate"] or getattr(model, "rate_", None) or 1))
+    if not (seconds := duration_seconds(silence) or duration_seconds(f"{silence}s")):
+        raise InputError(f"--silence is {silence!r}; give a duration such as 30s")
+    return seconds
+
+
+@contextmanager
+def running_live(options: dict[str, Any]) -> Iterator["Publisher | None"]:
+    """Own the state file, and connect the publisher if one is asked for."""
+    from patchloom.store.atomic import check_writable
+    from patchloom.store.state import owning
+    from patchloom.streaming.mqtt import Publisher
+
+    if options["publish"] is not None and options["mqtt"] is None:
+        raise InputError("--publish sends to the broker of --mqtt; give that too")
+    with ExitStack() as stack:
+        if options["state"] is not None:
+            check_writable(options["state"])
+            stack.enter_context(owning(options["state"]))
+        if options["publish"] is None:
+            yield None
+        else:
+            yield stack.enter_context(closing(Publisher(options["mqtt"], options["publish"])))
 
 
 @contextmanager

@@ -39,7 +39,8 @@ class Timeline(NamedTuple):
     def bounds(self, values: np.ndarray, start: np.ndarray, end: np.ndarray) -> dict[str, Any]:
         """The `start` and `end` of spans of the (channels, time) `values`."""
         if self.times is None:
-            return {"start": self.stamps(start), "end": self.stamps(end)}
+            both = self.stamps(np.concatenate([start, end]))
+            return {"start": both[: len(start)], "end": both[len(start) :]}
         # A long gap is stored cut down, so a start inside one is counted back from the samples after it.
         low, high = start.min(), end.max()
         filled = np.append(low + np.flatnonzero(~np.isnan(values[:, low:high]).all(0)), high)

@@ -50,7 +50,7 @@ class Resampler:
         total = self.first + raw.shape[-1]
         outputs = np.arange(self.made, max(self.made, -(((0 if last else self.ahead) - total * up) // down)))
 
-        bridged = _bridged(raw, self.kept.get("carried"))
+        bridged = held(raw, self.kept.get("carried"))
         shift = self.ahead - self.first * up
         taps = np.pad(self.taps, (-shift % down, 0))
         padded = np.pad(bridged, [(0, 0)] * (raw.ndim - 1) + [(0, self.margin)], "edge") if last else bridged
@@ -76,8 +76,8 @@ class Resampler:
         self.first, self.made = self.kept.pop("place").tolist()
 
 
-def _bridged(values: np.ndarray, carried: np.ndarray | None) -> np.ndarray:
-    """Fill gaps for the filter: a missing sample repeats the one before it, or else the first one present."""
+def held(values: np.ndarray, carried: np.ndarray | None) -> np.ndarray:
+    """Fill gaps: a missing sample repeats the one before it, or else what was `carried`, or the first one present."""
     present = ~np.isnan(values)
     if present.all():
         return values

@@ -34,3 +34,14 @@ class Shaft(NamedTuple):
     def over(self, usual: "Shaft") -> "Shaft":
         """With `usual` values in place of the unknown ones."""
         return Shaft(*(value or other for value, other in zip(self, usual, strict=True)))
+
+
+# What an order spectrum is taken of. Whitening flattens the spectrum, which lifts faint impacts above strong tones.
+FORMS = (
+    "signal",
+    "envelope",
+    "whitened envelope",
+    "low band's envelope",
+    "middle band's envelope",
+    "high band's envelope",
+)

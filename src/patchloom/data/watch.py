@@ -4,6 +4,7 @@ import numpy as np
 
 DEAD, STUCK = 1, 2  # and 0 for a sensor that works
 STATES = (None, "dead", "stuck")
+_FEW = 4096  # samples, which are checked faster than they are thinned out
 _LEAST_CHANGES = 10  # a channel with fewer in training, such as a setpoint, may stay as it is for ever
 
 
@@ -48,15 +49,16 @@ class SensorWatch:
         """
         if "pauses" not in memory:
             memory["pauses"] = np.stack([np.full((*values.shape[:2], 1), start) for start in (np.nan, 0.0, 0.0)])
-        latest, missing, flat = memory["pauses"]
+        pauses = memory["pauses"]
+        if values.size <= _FEW and self._all_change(values, pauses):
+            return None
+        latest, missing, flat = pauses
         if tail := self._tail_that_matters(values, flat):
             latest[...], missing[...], flat[...] = values[..., -tail - 1 : -tail], 0, 1
             values = values[..., -tail:]
-        count = values.shape[-1]
-        both = np.concatenate([latest, values], -1)
-        if _changes(values, both[..., :-1]).all():
-            latest[...], missing[...], flat[...] = values[..., -1:], 0, 1
+        if self._all_change(values, pauses):
             return None
+        count, both = values.shape[-1], np.concatenate([latest, values], -1)
         absent, ticks = np.isnan(values), np.arange(1, count + 1)
         if absent.any():
             last_present = np.maximum.accumulate(np.where(np.isnan(both), 0, np.arange(count + 1)), -1)
@@ -68,6 +70,13 @@ class SensorWatch:
         dead = without[..., every - 1 :: every] >= self.limits[0]
         stuck = same[..., every - 1 :: every] >= self.limits[1]
         return np.where(dead, DEAD, STUCK * stuck) if dead.any() or stuck.any() else None
+
+    def _all_change(self, values: np.ndarray, pauses: np.ndarray) -> bool:
+        """Whether every value differs from the one before it. If so, `pauses` is brought up to date."""
+        if not _changes(values, np.concatenate([pauses[0], values[..., :-1]], -1)).all():
+            return False
+        pauses[0], pauses[1], pauses[2] = values[..., -1:], 0, 1
+        return True
 
     def _tail_that_matters(self, values: np.ndarray, flat: np.ndarray) -> int:
         """How many of the newest samples need a full check, if a sparse one finds no long flat run; else 0."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import fdtri
 
 _MOST_CHANNELS, _MOST_SAMPLES = 1024, 100_000
 
@@ -16,6 +15,8 @@ class Hotelling:
     @classmethod
     def fit(cls, samples: np.ndarray, share: float) -> "Hotelling | None":
         """From centred (time, channels) samples, with the textbook limit for that `share` of false alarms."""
+        from scipy.special import fdtri
+
         samples = samples[:: 1 + len(samples) // _MOST_SAMPLES]
         samples = np.nan_to_num(samples[~np.isnan(samples).all(1)])
         count, channels = samples.shape

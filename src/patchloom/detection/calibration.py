@@ -10,15 +10,14 @@ from patchloom.detection.baseline import Hotelling
 from patchloom.detection.layout import DetectorLayout
 from patchloom.detection.members.base import FOLDS, Steps
 from patchloom.detection.members.watchers import Watchers
-from patchloom.detection.profile import Profile, std_of_steps
+from patchloom.detection.profile import Profile, Scorer, std_of_steps
 from patchloom.detection.thresholds import Tolerance
-from patchloom.detection.traits import AMPLITUDE, MEMBERS, SHAPE, WARM_UP, traits_of
+from patchloom.detection.traits import AMPLITUDE, MEMBERS, SHAPE, WARM_UP, in_torch, traits_of
 from patchloom.errors import InputError, listed
 from patchloom.feedback import collected_notes, note
-from patchloom.members.blend import Contribution
-from patchloom.members.member import TRANSFORMER
+from patchloom.members.names import TRANSFORMER, Contribution
 from patchloom.nn.networks.next_patch import NextPatchTransformer
-from patchloom.runtime.scanning import Memory
+from patchloom.runtime.memory import Memory
 
 _MOST_VALIDATED = 2**22  # traits: with more, leaving a fifth out changes nothing
 
@@ -85,7 +84,7 @@ def _level_and_shape(
     for part in parts:
         memory, batch = Memory(), layout.batch * part.stride
         pieces = np.split(part.samples, range(batch, part.samples.shape[-1], batch), -1)
-        traits = [traits_of(network, piece, memory) for piece in pieces]
+        traits = [traits_of(in_torch(network), piece, memory) for piece in pieces]
         recordings.append(np.concatenate([each.weighted for each in traits], 3))
         usable.append(np.concatenate([each.share[0].any(0) & ~each.warming_up[0] for each in traits]))
     counted = np.concatenate(usable)
@@ -107,7 +106,7 @@ def _level_and_shape(
 
     def scores_by(profile: Profile) -> np.ndarray:
         """(steps, level and shape)."""
-        each = (profile.scores(weighted, Memory(), np.inf)[0].max(0) for weighted in recordings)
+        each = (Scorer(profile, weighted.shape[-1])(weighted, Memory(), np.inf)[0].max(0) for weighted in recordings)
         return np.maximum.reduceat(np.concatenate(list(each)), [0, SHAPE], -1)
 
     profile = Profile.measure(recordings, std_with_trained)

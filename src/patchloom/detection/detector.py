@@ -1,15 +1,12 @@
 """Alarms for whatever is unlike normal running."""
 
-import hashlib
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-from copy import copy
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import pandas as pd
 from msgspec import structs
 
 from patchloom.data.labels import label_key
@@ -17,38 +14,37 @@ from patchloom.data.lengths import Length
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus
-from patchloom.detection.calibration import Normal, measure_normal, shared_threshold
 from patchloom.detection.faults import machines_in, normal_starts
+from patchloom.detection.fitted import FittedDetector
 from patchloom.detection.layout import HELD_OUT, DetectorLayout
 from patchloom.detection.members.snapshots import find_bursts
 from patchloom.detection.members.watchers import CYCLE, RELATION, SNAPSHOT, Watchers
 from patchloom.detection.predictor import DetectorPredictor, DetectorState, MachineState, new_network
 from patchloom.detection.thresholds import Tolerance
-from patchloom.detection.training import automatic_steps, train_next_patch
 from patchloom.detection.traits import MEMBERS
-from patchloom.devices import resolve_device
-from patchloom.errors import InputError, listed
+from patchloom.errors import InputError
 from patchloom.feedback import few_notes
-from patchloom.members.member import TRANSFORMER, member_names
-from patchloom.models.parallel import on_workers
+from patchloom.members.names import TRANSFORMER, member_names
 from patchloom.models.predictor import remember
-from patchloom.models.sensor import Learned, SensorModel
-from patchloom.nn.networks.next_patch import NextPatchTransformer
+from patchloom.models.sensor import SensorModel
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.labelled.datasets import read_faults
 from patchloom.reading.options import ReadOptions
 from patchloom.reading.recordings import as_recordings
 from patchloom.reading.table import is_table
+from patchloom.runtime.weights import Weights
 from patchloom.store.paths import are_paths
-from patchloom.streaming.live import LiveStream
-from patchloom.streaming.opening import joined_rows
+
+if TYPE_CHECKING:
+    from patchloom.detection.calibration import Normal
+    from patchloom.nn.networks.next_patch import NextPatchTransformer
 
 _STEP_MEMBERS = [*MEMBERS, RELATION, CYCLE]
 _MEMBERS = [*_STEP_MEMBERS, SNAPSHOT]
 
 
 @dataclass(eq=False, repr=False)
-class AnomalyDetector(SensorModel[DetectorPredictor]):
+class AnomalyDetector(SensorModel[DetectorPredictor], FittedDetector):
     """Learns normal running without labels, and scores each step's level, shape, relations and cycle against it.
 
     Shape is the error of a causal transformer that predicts the next patch. `false_alarms` is a rate ("1/day") or a
@@ -61,8 +57,7 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
     [8.0]
     """
 
-    kind, _starts_from = "detector", ("detector",)
-    _predictor_type, _state_type = DetectorPredictor, DetectorState
+    _starts_from = ("detector",)
 
     false_alarms: str | float = "auto"
     _: KW_ONLY
@@ -70,22 +65,6 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
     history: Length = "auto"
     members: str | Sequence[str] = "auto"
     align: str = "native"
-
-    supported_ = Learned[bool]("supported")  # whether there was enough normal data to count the false alarms
-
-    @property
-    def threshold_(self) -> float:
-        return self.predictor_.state.threshold
-
-    @threshold_.setter
-    def threshold_(self, threshold: float) -> None:
-        state = structs.replace(self.predictor_.state, threshold=float(threshold))
-        self.predictor_ = DetectorPredictor(state, self.predictor_.network)
-
-    def describe(self) -> str:
-        """The resolved lengths and the threshold, in words."""
-        fleet = f", a normal for each of {len(self.machines_):,} machines" if self._fitted.state.machines else ""
-        return f"{self.predictor_.state.layout.describe()}{fleet}: alarms above a score of {self.threshold_:.3g}"
 
     def fit(self, X: Any, y: None = None) -> Self:
         """Train on normal running: a table, a file, a recording or a (channels, time) array, or a list of them.
@@ -95,6 +74,11 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
         """
         if y is not None:
             raise InputError("an AnomalyDetector learns from normal running alone; pass no y")
+        # Imported here, since a model that is only loaded runs without torch.
+        from patchloom.detection.calibration import measure_normal
+        from patchloom.detection.training import automatic_steps, train_next_patch
+        from patchloom.devices import resolve_device
+
         with self._fitting() as run:
             named, device = member_names(self.members, _MEMBERS), resolve_device(self.device)
             recordings, labelling = _normal_recordings(X, {"rate": self.rate}, {"group": self.group})
@@ -146,6 +130,8 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
         With `group`, the column that names the machine, each machine gets a normal of its own, and a fleet keeps its
         other machines. Options are those of `read`.
         """
+        from patchloom.detection.calibration import measure_normal
+
         old, network = self._fitted.state, self._fitted.network
         labelling = old.labelling | ({"group": group} if group else {})
         if not old.machines and not group:
@@ -172,85 +158,11 @@ class AnomalyDetector(SensorModel[DetectorPredictor]):
             moved = np.log(tolerance.per_step / (old.per_step or tolerance.per_step))
             fleet = {"machines": kept | state.machines, "members": old.members | state.members}
             state = structs.replace(state, threshold=float(max(state.threshold, old.threshold - moved)), **fleet)
-        self.predictor_ = DetectorPredictor(state, network)
+        self.predictor_ = DetectorPredictor(state, self.predictor_.weights)
         return self
 
     def _tolerance(self, layout: DetectorLayout) -> Tolerance:
         return Tolerance.parse(self.false_alarms, layout.step_seconds)
-
-    @property
-    def machines_(self) -> list[str]:
-        """Those that have a normal of their own; empty unless the model is a fleet's."""
-        return list(self.predictor_.state.machines)
-
-    def for_machine(self, machine: Any) -> Self:
-        """A detector with only this machine's normal: for arrays, streams, and files that do not name it."""
-        if not self._fitted.state.machines:
-            raise InputError(
-                "the model has one normal for all; fit or calibrate it with group for one for each machine"
-            )
-        own, other = self.predictor_.of_machine(machine), copy(self)
-        identity = hashlib.sha256(f"{self.identity()} {label_key(machine)}".encode()).hexdigest()
-        other.predictor_ = replace(own, saved_identity=identity)
-        return other
-
-    def stream(
-        self, count: int | None = None, *, state: str | os.PathLike[str] | None = None, **options: Any
-    ) -> LiveStream:
-        """Start a live stream, or go on from the file `state`. Options are those of `read`.
-
-        With `count`, that many streams run in step as one batch, and a chunk is (streams, channels, time).
-        """
-        if machines := self._fitted.state.machines:
-            raise InputError(f"a stream is of one machine; name which of {listed(machines, 6)} it is")
-        return self._open_stream(
-            self.predictor_.scan_plan(), self.predictor_.state.layout.level_schema, count, state, **options
-        )
-
-    def _of_each_machine(self, data: Any, rows_of: Callable[[Any], pd.DataFrame], **options: Any) -> pd.DataFrame:
-        """For a fleet, with each row's machine in a last column."""
-        predictor = self._fitted
-        tables = [(each, rows_of(each)) for each in predictor.machines_in(data, **options)]
-        if not predictor.state.machines:
-            return tables[0][1]
-        column = predictor.state.labelling.get("group", "group")
-        return joined_rows(rows.assign(**{column: each.series}) for each, rows in tables)
-
-    def annotate(self, recording: Any) -> pd.DataFrame:
-        """A row for each whole step: `start`, `end`, `score`, `alarm`, and the `channel` that scored highest.
-
-        `score` is the highest of the members' columns, and alarms too where `sensor` is "dead" or "stuck". `present` is
-        the share of the step's samples that hold data.
-        """
-        return self._of_each_machine(recording, lambda each: joined_rows(self.predictor_.tables(each)))
-
-    def alarms(self, recording: Any, **options: Any) -> pd.DataFrame:
-        """A row for each event: `start`, `end`, peak `score`, its `kind`, and the channels behind it.
-
-        Options are those of `read`.
-        """
-        return self._of_each_machine(recording, lambda each: self.predictor_.alarms(each, **options), **options)
-
-    def anomaly_score(self, X: Any, executor: Executor | None = None) -> Any:
-        """For each sample, in time order, the score of the step that holds it; NaN where that step has no data.
-
-        (channels, time) gives (time,), and (cases, channels, time) gives (cases, time). A list gives a list.
-        """
-        if executor is not None:
-            return on_workers(self, "anomaly_score", X, executor, folders_are_recordings=True)
-        if getattr(X, "ndim", 0) == 3 or (isinstance(X, list | tuple) and len(X) and not np.isscalar(X[0])):
-            with few_notes():
-                scores = [self.anomaly_score(case) for case in X]
-            return np.array(scores) if isinstance(X, np.ndarray) else scores
-        first, *others = self._fitted.machines_in(X)
-        if others:
-            raise InputError(f"the data holds {len(others) + 1:,} machines; give the rows of one, or use annotate")
-        return self.predictor_.sample_scores(first).of("score")
-
-    def predict(self, X: Any, executor: Executor | None = None) -> Any:
-        """For each sample, True if its score is over `threshold_`, or if it has none: no data is never normal."""
-        scores, threshold = self.anomaly_score(X, executor), self.threshold_
-        return [~(case <= threshold) for case in scores] if isinstance(scores, list) else ~(scores <= threshold)
 
 
 def _members_for(layout: DetectorLayout, named: Sequence[str] | None) -> Sequence[str]:
@@ -307,11 +219,13 @@ def _predictor(
     seen: dict[str, int],
     labelling: dict[str, Any],
 ) -> DetectorPredictor:
+    from patchloom.detection.calibration import shared_threshold
+
     threshold, supported, members = shared_threshold(list(normals.values()), tolerance)
     machines = {name: MachineState(*normal[:4]) for name, normal in normals.items() if name is not None}
     first = MachineState(*next(iter(normals.values()))[:4])
     own = first._replace(profile=None, watchers=Watchers(), baseline=None) if machines else first
     settings: dict[str, Any] = {"threshold": threshold, "supported": supported, "per_step": tolerance.per_step}
     return DetectorPredictor(
-        DetectorState(members, seen, labelling, machines=machines, **own._asdict(), **settings), network
+        DetectorState(members, seen, labelling, machines=machines, **own._asdict(), **settings), Weights(network)
     )

@@ -1,33 +1,37 @@
-"""What the workflows ask of a detector: its rows, its split and its score."""
+"""What the workflows ask of a detector: its rows, its score and its export."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
-from patchloom.detection.detector import AnomalyDetector
-from patchloom.detection.faults import faulty, machines_in, normal_starts, with_faults
+from patchloom.detection.faults import machines_in, with_faults
 from patchloom.detection.metrics import score_alarms
-from patchloom.errors import InputError
-from patchloom.feedback import collected_notes
-from patchloom.models.job import ExportPlan, Job, Request
+from patchloom.models.job import Job, Request
 from patchloom.models.sensor_job import SensorJob, with_path
-from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.options import as_list
 from patchloom.reading.pieces import is_large
 from patchloom.scoring.evaluation import Evaluation
-from patchloom.scoring.holdout import GIVEN, TEST_SHARE, Fitter, Holdout, announce_channels, check_channels
 from patchloom.store.paths import are_paths
 
+if TYPE_CHECKING:
+    from patchloom.detection.detector import AnomalyDetector
+    from patchloom.runtime.tracing import Trace
+    from patchloom.streaming.deferred import Stream
 
-class DetectionJob(SensorJob[AnomalyDetector]):
+
+class DetectionJob(SensorJob["AnomalyDetector"]):
     rows_per = ("step", "event")
 
-    def configured(self, options: dict[str, Any]) -> "Job[AnomalyDetector]":
+    @cached_property
+    def _machines(self) -> dict[str, DetectionJob]:
+        return {}
+
+    def configured(self, options: dict[str, Any]) -> Job[AnomalyDetector]:
         if (machine := options.pop("machine", None)) is None:
             return super().configured(options)
         return DetectionJob(self.model.for_machine(machine)).configured(options)
@@ -46,7 +50,7 @@ class DetectionJob(SensorJob[AnomalyDetector]):
                 yield with_path(table.assign(**machine), source)
 
     def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Evaluation:
-        predictor, from_files = self.model.predictor_, y is None and are_paths(data)
+        predictor, from_files = self.in_torch().predictor_, y is None and are_paths(data)
         trained = predictor.state.labelling
         defaults = {key: value for key, value in trained.items() if from_files or key == "normal"}
         if isinstance(data, pd.DataFrame):
@@ -59,58 +63,17 @@ class DetectionJob(SensorJob[AnomalyDetector]):
         normal = as_list(options.pop("normal", None)) or None
         return score_alarms(predictor, with_faults(data, y, groups, options), normal)
 
-    def export_plan(self) -> ExportPlan:
-        raise InputError("a detector keeps state from step to step, which ONNX cannot hold; run it with stream")
+    def open_stream(self, hop: str | None, key: str | None = None, **options: Any) -> Stream:
+        """In a fleet, `key` names the machine."""
+        if key is not None and self.model.machines_:
+            if key not in self._machines:  # kept, so that each machine's streams share a plan
+                self._machines[key] = DetectionJob(self.model.for_machine(key))
+            return self._machines[key].open_stream(hop, **options)
+        return super().open_stream(hop, **options)
 
-
-class DetectionFitter(Fitter[AnomalyDetector, Dataset]):
-    """Trains on the normal running that each recording starts with, and scores on all that follows."""
-
-    trains_on = "normal running"
-
-    def read(self, data: Any, y: Any = None, groups: Any = None, *, test: bool = False) -> Dataset:
-        options = {name: value for name, value in self.options.items() if name != "normal"}
-        options = ({"group": self.template.group} if self.template.group else {}) | options
-        if y is None and are_paths(data):  # beside test data, the training files need not have the label column
-            options["labelled"] = test or not self.separate_test
-        dataset = with_faults(data, y, groups, options).with_rate(self.template.rate)
-        if not test:
-            announce_channels(dataset.recordings)
-        return dataset
-
-    def score(self, data: Dataset, holdout: Holdout[Dataset]) -> Evaluation:
-        holdout.refuse("a detector is tested on what follows its normal running", "test_groups", "folds")
-        normal = as_list(self.options.get("normal")) or None
-        lengths, rpm = normal_starts(data, normal), self.template.fixed_rpm or data.rpm
-
-        def heads(ends: list[int]) -> Dataset:
-            kept = [recording.head(end) for recording, end in zip(machines_in(data), ends, strict=True) if end]
-            part = Dataset([replace(each, series=None) for each in kept], groups=[each.series for each in kept])
-            part.read_options = data.read_options | ({"normal": normal} if normal else {})
-            return part
-
-        if (test := holdout.test) is not None:
-            check_channels(data.recordings, test.recordings)
-            faulty(test, normal)  # refuses labels with no normal one, before the fit
-            return replace(score_alarms(self.fit(heads(lengths), 1, rpm=rpm).predictor_, test, normal), split=GIVEN)
-        starts = self._test_starts(data, lengths)
-        members = (
-            {"members": "snapshot"} if self.template.bursts_in(machines_in(heads(lengths))) else {}
-        )  # for both fits
-        with collected_notes() if holdout.refits else nullcontext():  # only notes on the saved model are shown
-            model = self.fit(heads(starts), 1 + holdout.refits, rpm=rpm, **members)
-        result = score_alarms(model.predictor_, data, normal, starts)
-        if holdout.refits:
-            self.fit(heads(lengths), 1, rpm=rpm)
-        after = ", and all from the first fault on" if lengths != list(map(len, data.recordings)) else ""
-        return replace(result, split=f"the last fifth of the normal running{after}")
-
-    def _test_starts(self, data: Dataset, lengths: list[int]) -> list[int]:
-        """The last fifth of each one's normal running; of snapshots in a file each, the last fifth of the files."""
-        recordings = machines_in(data)
-        bursts = self.template.bursts_in([each.head(end) for each, end in zip(recordings, lengths, strict=True) if end])
-        if bursts is None or 2 * bursts[0] < np.median(lengths):
-            return [round(length * (1 - TEST_SHARE)) for length in lengths]
-        machines = [each.series for each in recordings]
-        files = pd.DataFrame({"normal": np.array(lengths) > 0}).groupby(pd.factorize(pd.Series(machines))[0])["normal"]
-        return np.where(files.cumsum() <= (files.transform("sum") * (1 - TEST_SHARE)).round(), lengths, 0).tolist()
+    def export_trace(self) -> Trace:
+        """The network alone. The scores and the alarms are made of its outputs and of the state in the metadata."""
+        predictor = self.model.predictor_.on_cpu()
+        _ = predictor.network  # an exported file is refused
+        trace = next(iter(predictor.traces().values()))()
+        return trace._replace(about={"channels": self.model.channels_, "rate": self.model.rate_, **trace.about})

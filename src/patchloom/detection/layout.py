@@ -27,7 +27,7 @@ from patchloom.feedback import note
 from patchloom.models.layout import Architecture, Layout
 from patchloom.models.options import SensorOptions
 from patchloom.runtime.bursts import whole_bursts
-from patchloom.runtime.scanning import Memory
+from patchloom.runtime.memory import Memory
 
 HELD_OUT = 0.25  # of each normal recording, at its end, to set the threshold
 _LEAST_STEPS = 48

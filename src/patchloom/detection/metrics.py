@@ -12,7 +12,7 @@ from patchloom.detection.faults import machines_in, truths
 from patchloom.detection.predictor import DetectorPredictor
 from patchloom.detection.timeline import pictures
 from patchloom.errors import InputError
-from patchloom.members.member import TRANSFORMER
+from patchloom.members.names import TRANSFORMER
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.scoring.evaluation import Evaluation, trained_on_note
 

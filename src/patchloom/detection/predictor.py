@@ -1,9 +1,12 @@
 """A fitted detector: from samples to scores, steps and events."""
 
-from collections.abc import Iterable
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,22 +20,28 @@ from patchloom.detection.events import STOPPED_SCORE, events
 from patchloom.detection.faults import machines_in
 from patchloom.detection.layout import DetectorLayout
 from patchloom.detection.members.base import Steps
-from patchloom.detection.members.snapshots import measure_names
+from patchloom.detection.members.snapshots import burst_measures, measure_names
 from patchloom.detection.members.watchers import Verdict, Watchers
-from patchloom.detection.profile import Profile
-from patchloom.detection.traits import AMPLITUDE, LEVEL, SHAPE, traits_of
+from patchloom.detection.profile import Profile, Scorer
+from patchloom.detection.traits import AMPLITUDE, LEVEL, SHAPE, in_torch, trait_values, traits_of
 from patchloom.errors import InputError, listed
 from patchloom.feedback import note
 from patchloom.models.predictor import FittedState, Predictor
-from patchloom.nn.networks.next_patch import NextPatchTransformer
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.pieces import is_large
 from patchloom.reading.table import is_table
 from patchloom.runtime.bursts import whole_bursts
-from patchloom.runtime.scanning import Columns, Memory, Scanner, ScanPlan
+from patchloom.runtime.memory import Memory
+from patchloom.runtime.scanning import Columns, Scanner, ScanPlan
+from patchloom.runtime.steps import Step, graph_step, step_trace
 from patchloom.scoring.occlusion import SensorExplanation, refuse_label
 from patchloom.store.paths import is_path
 
+if TYPE_CHECKING:
+    from patchloom.nn.networks.next_patch import NextPatchTransformer
+    from patchloom.runtime.tracing import Trace
+
+_FIRST_TRAITS = np.array([0, SHAPE])  # of level and of shape
 _DETAILS = ("score", "state", "value", "expected", "measure")  # the columns that each channel has for an event
 
 
@@ -65,7 +74,7 @@ class SampleScores(NamedTuple):
         return self.rows[column].to_numpy()[self.step]
 
 
-class DetectorPredictor(Predictor[DetectorState, NextPatchTransformer]):
+class DetectorPredictor(Predictor[DetectorState, "NextPatchTransformer"]):
     @classmethod
     def build(cls, state: DetectorState) -> NextPatchTransformer:
         network, channels = new_network(state.layout), len(state.layout.schema.channels)
@@ -83,7 +92,7 @@ class DetectorPredictor(Predictor[DetectorState, NextPatchTransformer]):
                 raise ValueError("its members do not match its channels")
         return network
 
-    def of_machine(self, machine: Any) -> "DetectorPredictor":
+    def of_machine(self, machine: Any) -> DetectorPredictor:
         """The detector with that machine's normal, if it is a fleet's."""
         machines = self.state.machines
         if not machines:
@@ -95,13 +104,29 @@ class DetectorPredictor(Predictor[DetectorState, NextPatchTransformer]):
             advice = "name its machine" if machine is None else "calibrate on its normal running"
             raise InputError(f"{cause}, but the model has a normal for each of {listed(machines, 6)}; {advice}")
         state = structs.replace(self.state, machines={}, **machines[key]._asdict())
-        return DetectorPredictor(state, self.network, self.saved_identity)
+        return DetectorPredictor(state, self.weights, self.saved_identity)
 
     def machines_in(self, data: Any, **options: Any) -> list[Any]:
         """For a fleet, a recording for each machine in a table or a file, with its id as `series`."""
         if not self.state.machines or not (is_table(data) or is_path(data)):
             return [data]
         return machines_in(self.cases(data, **options))
+
+    def traces(self) -> dict[str, Callable[[], Trace]]:
+        if self.state.layout.snapshots:
+            return {"bursts": self._burst_trace}
+        return {"step": self._step_trace, "complete step": partial(self._step_trace, complete=True)}
+
+    def _step_trace(self, complete: bool = False) -> Trace:
+        sizes, channels = self.state.layout.architecture, len(self.state.layout.schema.channels)
+        usual, function = np.outer([0, 1], np.ones(channels)), partial(trait_values, self.network)
+        return step_trace(self.network, function, usual, sizes.stride, sizes.band or 1, complete)
+
+    def _burst_trace(self) -> Trace:
+        from patchloom.runtime.tracing import Trace, batches
+
+        bursts = np.random.default_rng(0).standard_normal((3, 1, self.state.layout.architecture.stride))
+        return Trace(self.network, burst_measures, batches(samples=bursts), ["measures"])
 
     def scan_plan(self, by_channel: bool = False) -> ScanPlan:
         """`by_channel` adds columns such as `score_<name>` for each channel, of which events are made."""
@@ -110,15 +135,23 @@ class DetectorPredictor(Predictor[DetectorState, NextPatchTransformer]):
         watch, stride, scaled = layout.watch(), layout.architecture.stride, layout.scaling()
         # Every machine of a fleet has the same columns, though not the same members.
         kinds = ["level", "shape", *(name for name in self.state.members if name not in ("level", "transformer"))]
+        graphs = {name: self.graph(name) for name in self.traces()}
+        step: Step | None = None
+        if not layout.snapshots:
+            step = graph_step(graphs["step"], graphs["complete step"]) if graphs["step"] else in_torch(self.network)
+        scorer = cache(partial(Scorer, profile)) if (profile := self.state.profile) else None
+        members = list(watchers)
 
         def answer(samples: np.ndarray, count: int, memory: Memory) -> Columns:
             samples = layout.readings(samples, memory)
             wall = layout.wall_seconds(*memory.ends) if watchers.calendar and memory.ends else None
-            steps = Steps(scaled(samples), stride, wall)
-            verdicts, share, warming_up = self._level_and_shape(steps, memory, by_channel)
-            verdicts |= watchers.verdicts(steps, memory)
+            steps = Steps(scaled(samples), stride, wall, graphs.get("bursts"))
+            verdicts, share, warming_up = self._level_and_shape(step, scorer, steps, memory, by_channel)
+            if members:
+                verdicts |= watchers.verdicts(steps, memory)
             each = np.array([verdict.score for verdict in verdicts.values()])
-            channels, present = each.max(0), share.mean(1).ravel()
+            channels = each.max(0)
+            present = share.sum(1).ravel() / len(channels[0])
             peaks = dict(zip(verdicts, each.max(2).reshape(len(each), -1), strict=True))
             peaks = {kind: peaks[kind] if kind in peaks else np.zeros(len(present)) for kind in kinds}
             score, channel, empty = channels.max(1).ravel(), channels.argmax(1).ravel(), present == 0
@@ -150,20 +183,22 @@ class DetectorPredictor(Predictor[DetectorState, NextPatchTransformer]):
             return columns
 
         lengths = stride, stride, stride, layout.longest_gap, layout.batch
-        return ScanPlan(answer, *lengths, self.device, causal=True, bursts=layout.snapshots)
+        joins = bool(graphs.get("step")) and not watchers.calendar  # streams that are apart differ in their time of day
+        return ScanPlan(answer, *lengths, causal=True, joins=joins, bursts=layout.snapshots)
 
     def _level_and_shape(
-        self, steps: Steps, memory: Memory, in_full: bool
+        self, step: Step | None, scorer: Callable[[int], Scorer] | None, steps: Steps, memory: Memory, in_full: bool
     ) -> tuple[dict[str, Verdict], np.ndarray, np.ndarray]:
         """Both verdicts, the share of each patch that is present, and the steps that warm up."""
-        profile, blank = self.state.profile, np.empty(0)
-        if profile is None:
+        blank = np.empty(0)
+        if step is None or scorer is None:
             share = (~np.isnan(steps.samples)).reshape(*steps.samples.shape[:2], len(steps), -1).mean(-1)
             return {}, share, np.zeros(share.shape[::2], bool)
-        traits = traits_of(self.network, steps.samples, memory)
+        traits = traits_of(step, steps.samples, memory)
         baselines: list[np.ndarray] = []
-        scores = profile.scores(traits.weighted, memory, self.state.threshold, baselines)
-        level, shape = np.maximum.reduceat(scores, [0, SHAPE], -1).transpose(3, 0, 1, 2)
+        scores = (score := scorer(traits.weighted.shape[-1]))(traits.weighted, memory, self.state.threshold, baselines)
+        highest, profile = np.maximum.reduceat(scores, _FIRST_TRAITS, -1), score.profile
+        level, shape = highest[..., 0], highest[..., 1]
         verdicts = {"level": Verdict(level, blank, blank), "shape": Verdict(shape, blank, blank)}
         if in_full:  # an odd shape has no expected value, so the usual spread stands for it
             of_spread, spread = (
@@ -260,5 +295,7 @@ class DetectorPredictor(Predictor[DetectorState, NextPatchTransformer]):
 
 def new_network(layout: DetectorLayout) -> NextPatchTransformer:
     """Snapshots need none, and get the smallest."""
+    from patchloom.nn.networks.next_patch import NextPatchTransformer
+
     sizes = replace(layout.architecture, patch=2, stride=2) if layout.snapshots else layout.architecture
     return NextPatchTransformer(len(layout.schema.channels), **sizes.arguments())

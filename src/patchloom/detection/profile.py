@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from patchloom.detection.members.base import EDGE_SCORE, GAUSSIAN_EDGE, GAUSSIAN_TAIL, UNWATCHED, tail_score
-from patchloom.detection.traits import AMPLITUDE, LEVEL, PEAK_ERROR, SHAPE, smoothed
-from patchloom.runtime.scanning import Memory
+from patchloom.detection.traits import AMPLITUDE, LEVEL, PEAK_ERROR, SHAPE, Smoothing
+from patchloom.runtime.memory import Memory
 
 _SPANS = (8, 16, 32, 64)  # steps. The longer ones are for a level or amplitude that swings in a slow cycle.
 _LASTING = 32  # steps. Each error is also averaged over this many, for faint faults, if the data holds 8 such spans.
@@ -48,7 +48,7 @@ class Profile:
         floor = _with_errors_twice(floor)[:traits]
 
         def means(span: np.ndarray, upto: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-            parts = [smoothed(recording[..., :upto], span, Memory()) for recording in recordings]
+            parts = [Smoothing(span)(recording[..., :upto], Memory()) for recording in recordings]
             mean, unknown = np.concatenate(parts, 3)[:, 0]
             return mean, unknown
 
@@ -102,21 +102,34 @@ class Profile:
         """The channels whose level drifted beyond chance."""
         return (self.reach >= UNWATCHED) & (self.slew > 0)
 
-    def scores(
+
+class Scorer:
+    """A profile's scores along a stream. Constants are worked out once, since a live step is mostly overhead."""
+
+    def __init__(self, profile: Profile, plain: int) -> None:
+        """`plain` is the number of traits, before any errors come twice."""
+        self.profile, self._smoothed, self._drifts = profile, Smoothing(profile.span), bool(profile.slew.any())
+        self._columns = _with_errors_twice(np.arange(plain))[: profile.span.shape[1]]
+        self._centre, self._edge, self._tail, self._looseness = (
+            array[:, None] for array in (profile.centre, profile.edge, profile.tail, profile.looseness)
+        )
+        of_one_step = profile.edge * (1 + profile.looseness * (np.arange(len(self._columns)) < SHAPE))
+        self._scatter = of_one_step[:, None, self._columns] / GAUSSIAN_EDGE
+
+    def __call__(
         self, weighted: np.ndarray, memory: Memory, threshold: float, baselines: list[np.ndarray] | None = None
     ) -> np.ndarray:
         """(streams, channels, steps, traits); 0 where a trait is unknown. `baselines` is given any that drift."""
-        lasting = self.span.shape[1] > weighted.shape[-1]
-        mean, unknown = smoothed(_with_errors_twice(weighted) if lasting else weighted, self.span, memory)
-        offset, widening = mean - self.centre[:, None], 1 + self.looseness[:, None] * unknown
+        mean, unknown = self._smoothed(weighted.take(self._columns, -1), memory)
+        offset, widening = mean - self._centre, 1 + self._looseness * unknown
         stale = self._stale(weighted, offset)
-        if self.slew.any():
+        if self._drifts:
             offset[..., LEVEL], followed = self._from_baseline(
                 offset[..., LEVEL], widening[..., LEVEL], memory, threshold
             )
             if baselines is not None:
                 baselines.append(followed)
-        return tail_score(np.fmax((np.abs(offset) - stale) / widening, 0), self.edge[:, None], self.tail[:, None])
+        return tail_score(np.fmax((np.abs(offset) - stale) / widening, 0), self._edge, self._tail)
 
     def _stale(self, weighted: np.ndarray, offset: np.ndarray) -> np.ndarray:
         """The part of a mean's offset that newer steps no longer show, so that an alarm ends with its cause.
@@ -124,23 +137,19 @@ class Profile:
         A level or an amplitude is checked against its newest step, and a lasting error against its short mean. Short
         means of errors stand, since knocks come and go from step to step.
         """
-        value, weight = weighted[..., :SHAPE]
-        newest = value / np.where(weight > 0, weight, np.nan) - self.centre[:, None, :SHAPE]
-        newer = np.concatenate([newest, offset[..., SHAPE : weighted.shape[-1]]], -1)
-        of_one_step = (self.edge * (1 + self.looseness))[:, :SHAPE]
-        scatter = np.concatenate([of_one_step, self.edge[:, SHAPE : newer.shape[-1]]], -1)
-        if offset.shape != newer.shape:
-            newer, scatter = _with_errors_twice(newer), _with_errors_twice(scatter)
-        return np.fmax((offset - newer) * np.sign(offset) - scatter[:, None] / GAUSSIAN_EDGE, 0)
+        newer, weight = offset.take(self._columns, -1), weighted[1, ..., :SHAPE]
+        newest = weighted[0, ..., :SHAPE] / (weight if weight.all() else np.where(weight > 0, weight, np.nan))
+        newer[..., :SHAPE] = newest - self._centre[..., :SHAPE]
+        return np.fmax((offset - newer) * np.sign(offset) - self._scatter, 0)
 
     def _from_baseline(
         self, level: np.ndarray, widening: np.ndarray, memory: Memory, threshold: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """The distance from a baseline, and that baseline. It follows a drift slowly, and never during an alarm."""
-        shape, arrays = level.shape[:2], memory.arrays
+        profile, shape, arrays = self.profile, level.shape[:2], memory.arrays
         baseline, calm = arrays.get("baseline", np.zeros(shape)), arrays.get("calm", np.ones(shape, bool))
-        leeway, done = arrays.get("leeway", self.leeway + np.zeros(shape)), int(arrays.get("phase", 0))
-        limit = self.edge[:, LEVEL] + (threshold - EDGE_SCORE) * self.tail[:, LEVEL]
+        leeway, done = arrays.get("leeway", profile.leeway + np.zeros(shape)), int(arrays.get("phase", 0))
+        limit = profile.edge[:, LEVEL] + (threshold - EDGE_SCORE) * profile.tail[:, LEVEL]
         distance, followed = np.empty((2, *level.shape))
         for end in range(_FOLLOW_EVERY - done, level.shape[-1] + _FOLLOW_EVERY, _FOLLOW_EVERY):
             block = slice(max(0, end - _FOLLOW_EVERY), end)
@@ -149,10 +158,10 @@ class Profile:
             if end <= level.shape[-1]:
                 known = ~np.isnan(level[..., end - 1])
                 calm = np.where(known, distance[..., end - 1] <= limit * widening[..., end - 1], calm)
-                stride = leeway + self.slew * _FOLLOW_EVERY
+                stride = leeway + profile.slew * _FOLLOW_EVERY
                 baseline = baseline + np.where(known & calm, (level[..., end - 1] - baseline).clip(-stride, stride), 0)
-                baseline = baseline.clip(-self.reach, self.reach)
-                leeway = np.where(calm, self.leeway * ~known, leeway)
+                baseline = baseline.clip(-profile.reach, profile.reach)
+                leeway = np.where(calm, profile.leeway * ~known, leeway)
         phase = np.array((done + level.shape[-1]) % _FOLLOW_EVERY)
         arrays |= {"baseline": baseline, "calm": calm, "leeway": leeway, "phase": phase}
         return distance, followed

@@ -1,14 +1,22 @@
 """Traits are what the detector watches in each step of each channel: level, amplitude and prediction errors."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 
-from patchloom.devices import few_threads
-from patchloom.members.member import TRANSFORMER
-from patchloom.nn.networks.next_patch import NextPatchTransformer
-from patchloom.runtime.scanning import Memory, moving_count
+from patchloom.members.names import TRANSFORMER
+from patchloom.runtime.memory import Memory
+from patchloom.runtime.scanning import moving_count
+from patchloom.runtime.steps import Step, torch_step
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from patchloom.nn.cache import Cache
+    from patchloom.nn.networks.next_patch import NextPatchTransformer
 
 # The last axis of traits. The network's error in each frequency band follows these.
 LEVEL, AMPLITUDE, PEAK_ERROR, WAVE_ERROR = range(4)
@@ -25,20 +33,31 @@ class Traits(NamedTuple):
     warming_up: np.ndarray  # (streams, steps)
 
 
-def traits_of(network: NextPatchTransformer, samples: np.ndarray, memory: Memory) -> Traits:
-    """Amplitudes enter as square roots, which makes a fall to nothing as plain as a rise."""
-    config, patch = network.encoder.config, network.shape.patch
+def trait_values(network: NextPatchTransformer, samples: Tensor, cache: Cache) -> Tensor:
+    """(streams, channels, steps, traits + 1); the last is the share of the patch that is present.
+
+    Amplitudes enter as square roots, which makes a fall to nothing as plain as a rise.
+    """
+    import torch
+
+    error, (share, mean, variance) = network(samples, cache)
+    wave = error[..., : network.shape.patch].square()
+    errors = wave.amax(-1, keepdim=True).sqrt(), wave.mean(-1, keepdim=True) ** 0.25, error[..., network.shape.patch :]
+    return torch.cat([mean, variance**0.25, torch.cat(errors, -1).to(mean.dtype), share], -1)
+
+
+def in_torch(network: NextPatchTransformer) -> Step:
+    config = network.encoder.config
     small = config.width <= 64 and (config.band or 0) <= 256  # then more threads gain nothing, and stall on a busy core
-    with torch.inference_mode(), few_threads(1 if small else None):
-        surprise = network(torch.from_numpy(samples).to(network.taper.device), memory.cache)
-    error = surprise.error.cpu().numpy()
-    share, mean, variance = (moment.cpu().numpy()[..., 0] for moment in surprise.moments)
-    weighted = np.empty((2, *share.shape, WAVE_ERROR + 1 + error.shape[-1] - patch))
-    value, weight = weighted
-    wave = np.square(error[..., :patch])
-    value[..., LEVEL], value[..., AMPLITUDE] = mean, variance**0.25
-    value[..., PEAK_ERROR], value[..., WAVE_ERROR] = wave.max(-1) ** 0.5, (wave.sum(-1) / patch) ** 0.25
-    value[..., WAVE_ERROR + 1 :] = error[..., patch:]
+    return torch_step(partial(trait_values, network), str(network.taper.device), 1 if small else None)
+
+
+def traits_of(step: Step, samples: np.ndarray, memory: Memory) -> Traits:
+    """`step` gives the `trait_values`."""
+    found = step(samples, memory)
+    share, weighted = found[..., -1], np.empty((2, *found.shape[:-1], found.shape[-1] - 1))
+    value, weight = weighted[0], weighted[1]
+    value[...] = found[..., :-1]
 
     recent = memory.with_past("share", share, 2 * WARM_UP - 1)
     if recent.min() == 1:
@@ -52,12 +71,25 @@ def traits_of(network: NextPatchTransformer, samples: np.ndarray, memory: Memory
     return Traits(weighted, share, warming_up)
 
 
-def smoothed(weighted: np.ndarray, span: np.ndarray, memory: Memory) -> tuple[np.ndarray, np.ndarray]:
+class Smoothing:
     """Each trait's mean over its last `span` (channels, traits) steps, and the share of them that are unknown."""
-    _, streams, channels, _, traits = weighted.shape
-    keep = int(span.max())
-    totals = memory.with_past("traits", weighted, keep, axis=3).cumsum(3)
-    before = np.arange(totals[0, 0].size).reshape(channels, -1, traits)[:, keep:] - span[:, None] * traits
-    total, weight = totals[:, :, :, keep:] - totals.reshape(2, streams, -1).take(before, -1)
-    weight[weight < 1e-7] = np.nan
-    return total / weight, 1 - weight / span[:, None]
+
+    def __init__(self, span: np.ndarray) -> None:
+        self._span, self._keep = span[:, None].astype(np.float64), int(span.max())
+        # For a single step: (channels, steps, traits), 1 where a step counts.
+        self._counted = (np.arange(self._keep, -1, -1)[:, None] < self._span).astype(np.float64)
+
+    def __call__(self, weighted: np.ndarray, memory: Memory) -> tuple[np.ndarray, np.ndarray]:
+        (_, streams, channels, steps, traits), keep = weighted.shape, self._keep
+        recent = memory.with_past("traits", weighted, keep, axis=3)
+        if steps == 1:
+            sums = np.einsum("wsckt,ckt->wsct", recent, self._counted)[:, :, :, None]
+        else:
+            totals = recent.cumsum(3)
+            places = np.arange(totals[0, 0].size).reshape(channels, -1, traits)[:, keep:]
+            sums = totals[:, :, :, keep:] - totals.reshape(2, streams, -1).take(
+                places - self._span.astype(int) * traits, -1
+            )
+        weight = sums[1]
+        weight[weight < 1e-7] = np.nan
+        return sums[0] / weight, 1 - weight / self._span

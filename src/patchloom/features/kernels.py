@@ -34,11 +34,12 @@ class RandomKernels(nn.Module):
     def _responses(self, x: Tensor) -> Iterator[Tensor]:
         x = hold_last(x, present(x)).clamp(-LIMIT, LIMIT)
         forms = x.to(self.kernels.dtype), functional.pad(x[..., 1:] - x[..., :-1], (1, 0)).to(self.kernels.dtype)
-        stride = 1 + x.shape[-1] // _MOST_PLACES
+        length = int(x.shape[-1])
+        stride = 1 + length // _MOST_PLACES
         for index in range(len(self.kernels)):
             dilation = self.dilations[index // 2]
             # Half of the kernels are padded with zeros, which lets them see the signal's mean level.
-            padded = (index + index // 2) % 2 == 0 or dilation * (_TAPS - 1) > x.shape[-1] // 2
+            padded = (index + index // 2) % 2 == 0 or dilation * (_TAPS - 1) > length // 2
             # cuDNN would round to TF32, which moves responses across their levels.
             with torch.backends.cudnn.flags(enabled=False) if x.is_cuda else nullcontext():
                 padding = padded * dilation * (_TAPS // 2)
@@ -58,7 +59,7 @@ class RandomKernels(nn.Module):
             levels.copy_(response[case, torch.arange(count).unsqueeze(1), moment] + 1e-4)
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_exporting() or x.is_cuda:
+        if torch.jit.is_tracing() or x.is_cuda:
             return self._shares(x)
         # A few cases at a time, so that each response stays in the processor's cache while it meets every level.
         return torch.cat([self._shares(some) for some in x.split(2**13 // min(x.shape[-1], _MOST_PLACES))])

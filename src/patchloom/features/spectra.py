@@ -4,17 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchloom.data.shaft import FAULT_MULTIPLES
+from patchloom.data.shaft import FAULT_MULTIPLES, FORMS
+from patchloom.nn.fourier import inverse_fft, rfft
 
-# What `order_spectra` analyses. Whitening flattens the spectrum, which lifts faint impacts above strong tones.
-FORMS = (
-    "signal",
-    "envelope",
-    "whitened envelope",
-    "low band's envelope",
-    "middle band's envelope",
-    "high band's envelope",
-)
 WHITENED = 2
 _BANDS = ((0.08, 1 / 3), (1 / 3, 2 / 3), (2 / 3, 1.01))  # as shares of half the sampling rate
 _OVERSAMPLING = 2  # of an order spectrum, so that interpolating it keeps its peaks
@@ -29,39 +21,39 @@ def centred(x: Tensor) -> Tensor:
 
 
 def power_spectrum(x: Tensor, length: int | None = None) -> Tensor:
-    taper = torch.hann_window(x.shape[-1] + 2, periodic=False, device=x.device)[1:-1]
-    padded = functional.pad(x * taper, (0, (length or x.shape[-1]) - x.shape[-1]))
-    return torch.view_as_real(torch.fft.rfft(padded)).square().sum(-1)
+    taper = torch.hann_window(int(x.shape[-1]) + 2, periodic=False, device=x.device)[1:-1]
+    padded = functional.pad(x * taper, (0, (length or int(x.shape[-1])) - int(x.shape[-1])))
+    return rfft(padded).square().sum(-1)
 
 
 def band_powers(x: Tensor, count: int) -> Tensor:
     """From `centred` (..., L) samples to the log power in up to `count` equal bands."""
-    power = power_spectrum(x)[..., 1:] / x.shape[-1]
-    width = -(-power.shape[-1] // count)
-    bands = functional.pad(power, (0, -power.shape[-1] % width)).unflatten(-1, (-1, width)).mean(-1)
+    power = power_spectrum(x)[..., 1:] / int(x.shape[-1])
+    width = -(-int(power.shape[-1]) // count)
+    bands = functional.pad(power, (0, -int(power.shape[-1]) % width)).unflatten(-1, (-1, width)).mean(-1)
     return (bands + 1e-6 * bands.mean(-1, keepdim=True) + 1e-12).log()
 
 
 def _forms(x: Tensor, count: int) -> Tensor:
     """(B, C, the first `count` of FORMS, L)."""
-    length = x.shape[-1]
+    length = int(x.shape[-1])
     size = 2 ** (length - 1).bit_length()
-    spectrum = torch.view_as_real(torch.fft.rfft(functional.pad(x, (0, size - length))))
+    spectrum = rfft(functional.pad(x, (0, size - length)))
     magnitude = (spectrum.square().sum(-1, keepdim=True) + 1e-20).sqrt()
-    frequency = torch.linspace(0, 1, spectrum.shape[-2], device=x.device).unsqueeze(-1)
+    frequency = torch.linspace(0, 1, int(spectrum.shape[-2]), device=x.device).unsqueeze(-1)
     # The floor keeps rounding errors in empty bins from being whitened into signal.
     filtered = [spectrum, spectrum / (magnitude + 1e-3 * magnitude.mean(-2, keepdim=True))]
     filtered += [spectrum * ((frequency >= low) & (frequency < high)) for low, high in _BANDS]
     # With no negative frequencies the inverse is the analytic signal, whose magnitude is the envelope.
-    one_sided = functional.pad(torch.stack(filtered[: count - 1], 2), (0, 0, 0, size - spectrum.shape[-2]))
-    analytic = torch.view_as_real(torch.fft.ifft(torch.view_as_complex(one_sided.contiguous())))[..., :length, :]
+    one_sided = functional.pad(torch.stack(filtered[: count - 1], 2), (0, 0, 0, size - int(spectrum.shape[-2])))
+    analytic = inverse_fft(one_sided)[..., :length, :]
     envelopes = (analytic[..., 0].square() + analytic[..., 1].square() + 1e-30).sqrt()
     return torch.cat([x.unsqueeze(2), envelopes], 2)
 
 
 def interpolate(values: Tensor, places: Tensor) -> Tensor:
     """(B, ..., n) values at (B, m) fractional places along their last axis. Places beyond the ends take the ends."""
-    places = places.clamp(0, values.shape[-1] - 1.001).reshape(-1, *[1] * (values.ndim - 2), places.shape[-1])
+    places = places.clamp(0, int(values.shape[-1]) - 1.001).reshape(-1, *[1] * (values.ndim - 2), int(places.shape[-1]))
     before = places.floor().long().expand(*values.shape[:-1], -1)
     low, high = values.gather(-1, before), values.gather(-1, before + 1)
     return low + (high - low) * (places - places.floor()).to(values.dtype)
@@ -71,8 +63,8 @@ def _even_angles(speed: Tensor) -> Tensor:
     """The places in (B, L) speeds at which the shaft has turned by equal angles, found by Newton's method."""
     speed = speed.clamp(min=0.2 * speed.mean(-1, keepdim=True).clamp(min=1e-9))
     angle = speed.cumsum(-1) - speed[:, :1]
-    places = torch.arange(speed.shape[-1], device=speed.device).to(speed.dtype).expand_as(speed)
-    wanted = places * angle[:, -1:] / (speed.shape[-1] - 1)
+    places = torch.arange(int(speed.shape[-1]), device=speed.device).to(speed.dtype).expand_as(speed)
+    wanted = places * angle[:, -1:] / (int(speed.shape[-1]) - 1)
     for _ in range(4):
         places = places - (interpolate(angle, places) - wanted) / interpolate(speed, places)
     return places
@@ -83,8 +75,8 @@ def order_spectra(x: Tensor, speed: Tensor, forms: int = len(FORMS)) -> tuple[Te
 
     `speed` is in revolutions a sample: (B, 1), or (B, L) to resample each window to even steps of the shaft's angle.
     """
-    signals, size = _forms(x, forms), _OVERSAMPLING * 2 ** (x.shape[-1] - 1).bit_length()
-    if speed.shape[-1] > 1:
+    signals, size = _forms(x, forms), _OVERSAMPLING * 2 ** (int(x.shape[-1]) - 1).bit_length()
+    if int(speed.shape[-1]) > 1:
         signals = interpolate(signals, _even_angles(speed))
     return (power_spectrum(signals - signals.mean(-1, keepdim=True), size) + 1e-30).sqrt(), size * speed.mean(-1, True)
 

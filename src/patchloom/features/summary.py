@@ -14,7 +14,7 @@ def summarise(x: Tensor) -> Tensor:
 
     A missing sample takes the value before it.
     """
-    mask, length = present(x), x.shape[-1]
+    mask, length = present(x), int(x.shape[-1])
     x = hold_last(x, mask).clamp(-LIMIT, LIMIT).float()
     share = torch.ones_like(x[..., 0]) if mask is None else mask.float().mean(-1)
     weights = []

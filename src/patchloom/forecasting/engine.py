@@ -12,7 +12,8 @@ from patchloom.forecasting.backbones import Backbone
 from patchloom.forecasting.covariates.calendars import calendar_of
 from patchloom.forecasting.layout import ForecastLayout, screened
 from patchloom.forecasting.traits import as_totals, with_zeros
-from patchloom.runtime.scanning import Columns, Memory, ScanPlan
+from patchloom.runtime.memory import Memory
+from patchloom.runtime.scanning import Columns, ScanPlan
 
 _STEP_CORRELATION = 0.15  # assumed between a backbone's errors in the increments of a running total
 
@@ -107,7 +108,7 @@ class Engine:
 
         batch = max(1, 2**22 // ((reach + 4 * horizon) * len(layout.schema.channels)))
         return ScanPlan(
-            answer, reach, hop, reach, reach, batch, "cpu", ahead=horizon, least=layout.context, watch=layout.watch()
+            answer, reach, hop, reach, reach, batch, ahead=horizon, least=layout.context, watch=layout.watch()
         )
 
 

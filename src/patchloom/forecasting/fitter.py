@@ -11,7 +11,7 @@ from patchloom.errors import InputError
 from patchloom.forecasting.backtests import backtest
 from patchloom.forecasting.forecaster import Forecaster, Staged
 from patchloom.forecasting.job import check_unlabelled
-from patchloom.forecasting.training import Stage
+from patchloom.forecasting.options import Stage
 from patchloom.scoring.evaluation import Evaluation
 from patchloom.scoring.holdout import GIVEN, TEST_SHARE, Fitter, Holdout, announce_channels, check_channels
 

@@ -1,27 +1,24 @@
 """The next samples of a series."""
 
-import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from patchloom.data.lengths import Length, to_samples
+from patchloom.data.lengths import Length
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.errors import InputError, check_choice
 from patchloom.forecasting.backbones import Backbone, open_backbone
 from patchloom.forecasting.covariates.roles import ChannelRoles
-from patchloom.forecasting.engine import Engine
-from patchloom.forecasting.forecasts import Forecasts, first_reading, on_clocks, read_series
+from patchloom.forecasting.fitted import FittedForecaster
+from patchloom.forecasting.forecasts import first_reading, on_clocks, read_series
 from patchloom.forecasting.layout import horizon_of
-from patchloom.forecasting.predictor import ForecastPredictor, ForecastState
-from patchloom.forecasting.training import ForecastOptions, Stage, Trainer
-from patchloom.models.sensor import Learned, SensorModel
-from patchloom.reading.options import ReadOptions
-from patchloom.streaming.live import LiveStream
+from patchloom.forecasting.options import ForecastOptions, Stage
+from patchloom.forecasting.predictor import ForecastPredictor
+from patchloom.models.sensor import SensorModel
 
 
 @dataclass(eq=False, repr=False)
-class Forecaster(ForecastOptions, Forecasts, SensorModel[ForecastPredictor]):
+class Forecaster(ForecastOptions, SensorModel[ForecastPredictor], FittedForecaster):
     """A blend of a PatchTST, a ridge regression and exponential smoothing, with the weights that validation favours.
 
     `targets` are forecast, and the other channels are then covariates: `known` ahead, or else only up to now. With
@@ -38,15 +35,9 @@ class Forecaster(ForecastOptions, Forecasts, SensorModel[ForecastPredictor]):
     Timestamp('2024-01-26 00:00:00')
     """
 
-    kind, _starts_from = "forecaster", ("forecaster",)
-    _predictor_type, _state_type = ForecastPredictor, ForecastState
+    _starts_from = ("forecaster",)
 
     horizon: Length = "auto"
-
-    horizon_ = Learned[int]("layout.horizon")
-    context_ = Learned[int]("layout.context")
-    targets_ = Learned[list[str]]("layout.targets")
-    season_ = Learned[int]("season")  # the period that the seasonal naive baseline repeats
 
     def training_data(self, X: Any, **options: Any) -> list[Recording]:
         """The series to train on, each on its own calendar, and less any last rows that hold only covariates."""
@@ -68,6 +59,8 @@ class Forecaster(ForecastOptions, Forecasts, SensorModel[ForecastPredictor]):
         """Train on a table, a file, a recording or a (channels, time) array, or on a list of them."""
         if y is not None:
             raise InputError("a Forecaster learns from the series alone; pass no y")
+        from patchloom.forecasting.training import Trainer  # a model that is only loaded runs without torch
+
         stage, X = X if isinstance(X, Staged) else (Stage(), X)
         with self._fitting() as run:
             earlier = self.earlier()
@@ -83,21 +76,6 @@ class Forecaster(ForecastOptions, Forecasts, SensorModel[ForecastPredictor]):
         if self.backbone is None:
             return None
         return (scored and scored.backbone) or open_backbone(self.backbone, self.precision, self.device)
-
-    def read_options(self, **options: Any) -> ReadOptions:
-        return self._fitted.read_options(**options)
-
-    def engine_for(self, recordings: list[Recording], scoring: bool = False) -> tuple[Engine, list[Recording]]:
-        engine = self._fitted.engine
-        return engine, on_clocks(recordings, engine.layout.schema, engine.layout.roles)
-
-    def stream(
-        self, count: int | None = None, *, state: str | os.PathLike[str] | None = None, hop: Length = 1, **options: Any
-    ) -> LiveStream:
-        """A forecast every `hop`: `horizon_` rows, with the last sample seen as `origin`."""
-        engine = self._fitted.engine
-        plan = engine.scan_plan(to_samples("hop", hop, self.rate_, self.fixed_rpm))
-        return self._open_stream(plan, engine.layout.level_schema, count, state, **options)
 
 
 class Staged(NamedTuple):

@@ -1,7 +1,6 @@
 """What the workflows ask of a forecaster, fitted or pretrained: its rows, its score and its export."""
 
 from collections.abc import Iterator, Mapping
-from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,7 +10,7 @@ from patchloom.errors import InputError, listed
 from patchloom.features.readings import increments
 from patchloom.forecasting.forecasts import read_series
 from patchloom.forecasting.traits import as_totals
-from patchloom.models.job import ExportPlan, Request
+from patchloom.models.job import Request
 from patchloom.models.sensor_job import SensorJob, with_path
 from patchloom.reading.recordings import last_piece, read_joined
 from patchloom.scoring.evaluation import Evaluation
@@ -20,8 +19,9 @@ from patchloom.scoring.levels import as_levels
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from patchloom.forecasting.forecaster import Forecaster  # noqa: F401
-    from patchloom.streaming.service import Stream
+    from patchloom.forecasting.forecaster import Forecaster
+    from patchloom.runtime.tracing import Trace
+    from patchloom.streaming.deferred import Stream
 
 
 class ForecastJob(SensorJob["Forecaster"]):
@@ -45,19 +45,19 @@ class ForecastJob(SensorJob["Forecaster"]):
 
     def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> Evaluation:
         check_unlabelled(y, groups, options)
-        return self.model.backtest(data, **options)
+        return self.in_torch().backtest(data, **options)
 
     def inputs_in(self, file: Path, reading: Mapping[str, Any]) -> list[tuple[str, Any]]:
         return [(recording.source, recording) for recording in read_series(file, self.model.read_options(**reading))]
 
-    def open_stream(self, hop: str | None, **options: Any) -> "Stream":
+    def open_stream(self, hop: str | None, key: str | None = None, **options: Any) -> "Stream":
         return self.model.stream(hop=hop or 1, **options)
 
-    def export_plan(self) -> ExportPlan:
+    def export_trace(self) -> "Trace":
+        predictor = self.model.predictor_
+        layout, network = predictor.state.layout, predictor.weights.on_cpu().network
         import torch
 
-        predictor = self.model.predictor_
-        layout, network = predictor.state.layout, deepcopy(predictor.network).cpu()
         layout.check_self_contained("be exported")
         if predictor.backbone is not None:
             raise InputError("the member backbone never exports; fit the model without one")
@@ -76,10 +76,13 @@ class ForecastJob(SensorJob["Forecaster"]):
 
 
 class PretrainedForecastJob(ForecastJob):
+    def in_torch(self) -> "Forecaster":
+        return self.model
+
     def check_explanation(self, label: Any) -> None:
         self._refuse("explained")
 
-    def export_plan(self) -> ExportPlan:
+    def export_trace(self) -> "Trace":
         self._refuse("exported")
 
     def _refuse(self, doing: str) -> NoReturn:

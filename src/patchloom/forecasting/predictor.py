@@ -1,8 +1,11 @@
 """A fitted forecaster: its members' blend, their intervals, and any pretrained backbone beside them."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -12,21 +15,18 @@ from patchloom.forecasting.covariates.calendars import calendar_of
 from patchloom.forecasting.engine import Answers, Cases, Engine
 from patchloom.forecasting.forecasts import on_clocks
 from patchloom.forecasting.layout import ForecastLayout
-from patchloom.forecasting.members.base import ForecastMember
 from patchloom.forecasting.members.intervals import Intervals
-from patchloom.forecasting.members.naive import SeasonalNaive
-from patchloom.forecasting.members.network import ForecastNetwork, network_for
-from patchloom.forecasting.members.ridge import LagRidge
-from patchloom.forecasting.members.smoothing import Smoothing
-from patchloom.forecasting.members.transformer import Transformer
-from patchloom.members.blend import Blend, Contribution
+from patchloom.members.names import Contribution
 from patchloom.models.predictor import FittedState, Predictor
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.runtime.scanning import ScanPlan
 from patchloom.scoring.occlusion import SensorExplanation, occlude, refuse_label, windows_to_explain
 from patchloom.store.state import nested, part
 
-MEMBERS: list[type[ForecastMember]] = [Transformer, LagRidge, Smoothing, SeasonalNaive]  # the transformer stays first
+if TYPE_CHECKING:
+    from patchloom.forecasting.members.network import ForecastNetwork
+    from patchloom.runtime.tracing import Trace
+
 BACKBONE = "backbone"
 
 
@@ -46,11 +46,15 @@ class ForecastState(FittedState, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class ForecastPredictor(Predictor[ForecastState, ForecastNetwork]):
+class ForecastPredictor(Predictor[ForecastState, "ForecastNetwork"]):
     backbone: Backbone | None = None  # None too if it has no weight
 
     @classmethod
     def build(cls, state: ForecastState) -> ForecastNetwork:
+        from patchloom.forecasting.members.catalogue import MEMBERS
+        from patchloom.forecasting.members.network import network_for
+        from patchloom.members.blend import Blend
+
         layout = state.layout
         if sorted(layout.roles.inputs + layout.roles.known) != list(range(len(layout.schema.channels))):
             raise ValueError("its targets and covariates do not match its channels")
@@ -93,12 +97,23 @@ class ForecastPredictor(Predictor[ForecastState, ForecastNetwork]):
             inputs = inputs / cases.gain
         if cases.effect is not None:
             inputs[:, :count] -= cases.effect[..., : layout.context]
-        points = layout.apply(self.network, inputs, self.device)
+        graph = self.graph("forecast")
+        points = layout.apply_graph(graph, inputs)[0] if graph else layout.apply(self.network, inputs, self.device)
         answers = (points if cases.effect is None else points + cases.effect[..., layout.context :]) * gain
         if levels is None:
             return answers, None
         volatility = intervals.volatility(intervals.signs(inputs, points, layout)) * layout.target_scale[:, None] * gain
         return answers, intervals.offsets(volatility, layout.horizon, levels)
+
+    def traces(self) -> dict[str, Callable[[], Trace]]:
+        return {"forecast": self._trace}
+
+    def _trace(self) -> Trace:
+        from patchloom.runtime.tracing import Trace, batches
+
+        layout, network = self.state.layout, self.network
+        examples = batches(samples=layout.examples(layout.context, layout.roles.inputs))
+        return Trace(network, lambda samples: (network(samples),), examples, ["forecast"])
 
     def scan_plan(self) -> ScanPlan:
         return self.engine.scan_plan()

@@ -1,15 +1,13 @@
 """Fitting a forecaster: choosing its lengths, training its members, and weighing a backbone against them."""
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from msgspec import structs
 
-from patchloom.data.lengths import Length, to_samples
+from patchloom.data.lengths import to_samples
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Corpus, Windows, columns_of
@@ -25,15 +23,18 @@ from patchloom.forecasting.covariates.roles import ChannelRoles
 from patchloom.forecasting.engine import Replay
 from patchloom.forecasting.layout import ForecastLayout, screened
 from patchloom.forecasting.members.base import ForecastTask
+from patchloom.forecasting.members.catalogue import MEMBERS
 from patchloom.forecasting.members.intervals import measure_intervals
 from patchloom.forecasting.members.network import network_for
 from patchloom.forecasting.members.smoothing import best_cycle, context_for
-from patchloom.forecasting.predictor import BACKBONE, MEMBERS, BackboneState, ForecastPredictor, ForecastState
+from patchloom.forecasting.options import ForecastOptions, Stage
+from patchloom.forecasting.predictor import BACKBONE, BackboneState, ForecastPredictor, ForecastState
 from patchloom.forecasting.traits import Traits
-from patchloom.members.blend import Contribution, contribution_of, fit_blend, refit_blend, weigh
-from patchloom.members.member import choose_members, member_names
-from patchloom.models.options import SensorOptions
+from patchloom.members.blend import contribution_of, fit_blend, refit_blend, weigh
+from patchloom.members.member import choose_members
+from patchloom.members.names import Contribution, member_names
 from patchloom.models.predictor import remember
+from patchloom.runtime.weights import Weights
 from patchloom.training.loop import Run
 
 _TOKENS = 16  # in a context, about
@@ -41,28 +42,6 @@ _VALIDATION_SHARE = 0.15
 _LONG = 8192  # samples: from so many the trained members learn all that smoothing knows, and answer far faster
 _BACKBONE_PRIOR = 0.75
 _BACKBONE_TOKENS = 50_000  # for its validation forecasts: several seconds
-
-
-@dataclass(eq=False, repr=False, kw_only=True)
-class ForecastOptions(SensorOptions):
-    targets: Any = None
-    known: Any = None
-    calendar: bool = False
-    series: str | None = None
-    context: Length = "auto"
-    members: str | Sequence[str] = "auto"
-    backbone: str | os.PathLike[str] | None = None
-    precision: str = "auto"
-    validation: float | Length = "auto"
-    refit: bool = True
-
-
-class Stage(NamedTuple):
-    """`fit_and_score` trains the transformer once. The model that it scores hands it on to the one that it saves."""
-
-    provisional: bool = False  # this one is scored
-    scored: ForecastPredictor | None = None
-    unseen: np.ndarray | None = None  # the last rows of each series, which the scored one has not seen
 
 
 class Trainer:
@@ -108,7 +87,7 @@ class Trainer:
         # Before the refit, after which there would be no errors on unseen data.
         intervals, seen = measure_intervals(network, task, season), remember(layout, read.signals, earlier)
         state = ForecastState(blend.contributions, seen, {}, layout=layout, season=season, intervals=intervals)
-        predictor = ForecastPredictor(state, network.eval())
+        predictor = ForecastPredictor(state, Weights(network.eval()))
         if backbone is not None and run.stopped != "interrupted":
             predictor = self._with_backbone(
                 predictor, backbone, task, Replay(replace(predictor.engine, backbone=backbone, share=1), read, cuts)

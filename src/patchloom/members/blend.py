@@ -1,7 +1,7 @@
 """The blend: a weighted sum of members, with the weights that the validation data favours."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import permutations
 from typing import Any, Generic, Protocol, cast
@@ -11,24 +11,14 @@ from torch import Tensor, nn
 
 from patchloom.errors import InputError, listed
 from patchloom.members.losses import Loss
-from patchloom.members.member import TRANSFORMER, AnyMember
+from patchloom.members.member import AnyMember
+from patchloom.members.names import TRANSFORMER, Contribution
 from patchloom.training.loop import Run
 from patchloom.training.team import current_team
 
 # Both are in units of log-likelihood.
 _PRIOR_STRENGTH = 15.0  # times the squared distance from the prior weights
 _LEAST_GAIN = 0.5  # a member that gains less is dropped
-
-
-@dataclass(frozen=True)
-class Contribution:
-    """A row of `members_`. The scores are of the validation data, and are None where there was none."""
-
-    weight: float
-    metric: str | None = None
-    score: float | None = None  # of the member alone
-    adds: float | None = None  # how much worse the blend scores without it
-    needed: bool = False  # it is saved even with no weight
 
 
 class BlendTask(Protocol):

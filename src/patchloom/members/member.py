@@ -6,10 +6,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from torch import nn
 
-from patchloom.errors import InputError, check_choice
-from patchloom.reading.options import as_list
+from patchloom.errors import InputError
+from patchloom.members.names import member_names
 
-TRANSFORMER = "transformer"
 Task = TypeVar("Task")  # a job's training data and settings
 AnyMember = TypeVar("AnyMember", bound="Member[Any]")
 
@@ -48,15 +47,6 @@ class Member(nn.Module, Generic[Task]):
 
     def refit(self, task: Task) -> None:
         """Train on the validation data too. This is called only if the blend keeps the member."""
-
-
-def member_names(asked: str | Sequence[str], known: Sequence[str]) -> list[str] | None:
-    """The names in the option `members`, or None for "auto"."""
-    if (names := as_list(asked)) == ["auto"]:
-        return None
-    for name in names or [asked]:
-        check_choice("a name in members", name, known)
-    return names
 
 
 def choose_members(asked: str | Sequence[str], known: Sequence[type[AnyMember]], task: Any) -> list[type[AnyMember]]:

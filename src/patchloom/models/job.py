@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 from patchloom.data.shaft import Shaft
 from patchloom.errors import InputError, check_choice, listed
@@ -13,12 +14,12 @@ from patchloom.scoring.tables import ResultTable
 from patchloom.store.resume import ResumeStore
 
 if TYPE_CHECKING:
-    import numpy as np
     import pandas as pd
-    from torch import Tensor, nn
 
+    from patchloom.runtime.tracing import Trace
     from patchloom.scoring.evaluation import Evaluation
-    from patchloom.streaming.service import Stream
+    from patchloom.streaming.deferred import Stream
+    from patchloom.streaming.fleet import Fleet
 
 
 class Model(Protocol):
@@ -45,15 +46,6 @@ class Request:
     several: bool = False  # whether there are several recordings, so that rows need a path
     out: Path | None = None
     progress: bool | None = None
-
-
-class ExportPlan(NamedTuple):
-    network: "nn.Module"  # on the CPU; it holds the weights that `function` uses
-    function: Callable[["Tensor"], tuple["Tensor", ...]]
-    input: str
-    outputs: list[str]
-    examples: "np.ndarray"  # three inputs
-    about: dict[str, Any]  # goes into the file's metadata
 
 
 class Job(Generic[JobModel]):
@@ -114,8 +106,29 @@ class Job(Generic[JobModel]):
         """Draw the picture, and return the cells of `explanation_columns`."""
         raise NotImplementedError
 
-    def open_stream(self, hop: str | None, **options: Any) -> "Stream":
+    def warm_up(self) -> None:
+        """Load what the first answer would."""
+
+    @property
+    def normal_label(self) -> Any:
+        """The class that means no fault, if the model has one."""
+        return None
+
+    def open_fleet(self, hop: str | None, group: str | None, **options: Any) -> "Fleet":
+        """Streams that are fed with text. With `group`, one for each value of that column."""
+        from patchloom.streaming.fleet import Fleet
+
+        opener: Callable[[str | None], Stream] = partial(self.open_stream, hop, from_text=True, **options)
+        machines = getattr(self.model, "machines_", [])
+        return Fleet(opener, group, opener(next(iter(machines), None)).channels)  # which refuses bad options now
+
+    def open_stream(self, hop: str | None, key: str | None = None, **options: Any) -> "Stream":
         raise InputError(f"this is an {self.model.kind} model; only sensor models run on a stream")
 
-    def export_plan(self) -> ExportPlan:
+    def export_trace(self) -> "Trace":
+        """The graph of an exported file, which other programs run."""
         raise NotImplementedError
+
+    def export_extras(self) -> dict[str, str]:
+        """Further metadata for that file."""
+        return {}

@@ -17,6 +17,8 @@ from patchloom.data.windows import Corpus, Windows
 from patchloom.feedback import few_notes
 from patchloom.patches import patch_grid
 from patchloom.runtime.overlap import overlapped
+from patchloom.runtime.placement import usable_cores
+from patchloom.runtime.sessions import Session
 
 if TYPE_CHECKING:
     import torch
@@ -110,7 +112,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         self,
         function: Callable[..., "torch.Tensor"],
         windows: Windows | np.ndarray,
-        device: "torch.device",
+        device: "torch.device | str",
         *extras: np.ndarray,
     ) -> np.ndarray:
         """`function` of every window, which it gets as float64 in the user's units, and of its row of each extra."""
@@ -118,6 +120,28 @@ class Layout(Struct, frozen=True, kw_only=True):
 
         from patchloom.devices import few_threads
 
+        def answer(*arrays: np.ndarray) -> list[np.ndarray]:
+            with torch.inference_mode():
+                return [function(*(torch.from_numpy(array).to(device) for array in arrays)).cpu().numpy()]
+
+        with few_threads(1) as threads:
+            return self.in_batches(answer, windows, extras, threads if str(device) == "cpu" else 1)[0]
+
+    def apply_graph(self, graph: Session, windows: Windows | np.ndarray, *extras: np.ndarray) -> list[np.ndarray]:
+        """Like `apply`, for each output of a compiled graph."""
+
+        def answer(*arrays: np.ndarray) -> list[np.ndarray]:
+            return graph(dict(zip(graph.shapes, arrays, strict=False)))  # a graph drops the inputs that it does not use
+
+        return self.in_batches(answer, windows, extras, usable_cores())
+
+    def in_batches(
+        self,
+        answer: Callable[..., list[np.ndarray]],
+        windows: Windows | np.ndarray,
+        extras: Sequence[np.ndarray],
+        threads: int,
+    ) -> list[np.ndarray]:
         # Batches are sized by samples and tokens, so that a thousand channels take no more memory than one.
         length, take = (
             (windows.length, windows.take) if isinstance(windows, Windows) else (windows.shape[-1], windows.__getitem__)
@@ -126,16 +150,16 @@ class Layout(Struct, frozen=True, kw_only=True):
         size = max(1, most // len(self.schema.channels))
         batches = [slice(first, first + size) for first in range(0, len(windows), size)]
 
-        def answer(batch: slice) -> np.ndarray:
-            with torch.inference_mode():
-                x = torch.from_numpy(np.require(take(batch), np.float64, ["C", "W"]))
-                return (
-                    function(x.to(device), *(torch.from_numpy(extra[batch]).to(device) for extra in extras))
-                    .cpu()
-                    .numpy()
-                )
+        def of_batch(batch: slice) -> list[np.ndarray]:
+            return answer(np.require(take(batch), np.float64, ["C", "W"]), *(extra[batch] for extra in extras))
 
         # One batch for each thread is faster than threads within each operation, and a busy core stalls no other.
-        with few_threads(1) as threads:
-            parallel = threads > 1 and len(batches) > 1 and device.type == "cpu"
-            return np.concatenate(list(overlapped(answer, batches, threads) if parallel else map(answer, batches)))
+        results = overlapped(of_batch, batches, threads) if threads > 1 and batches[1:] else map(of_batch, batches)
+        return list(map(np.concatenate, zip(*results, strict=True)))
+
+    def examples(self, length: int, channels: Sequence[int] | slice = slice(None)) -> np.ndarray:
+        """Three cases of noise to trace a graph on. One has a gap."""
+        mean, scale = np.array([self.schema.mean, self.schema.scale])[:, channels, None]
+        cases = mean + scale * np.random.default_rng(0).standard_normal((3, len(mean), length))
+        cases[1, 0, length // 2 : length // 2 + length // 4] = np.nan
+        return cases

@@ -1,24 +1,26 @@
 """The options that every sensor model takes, and what their automatic values resolve to."""
 
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 from msgspec import structs, to_builtins
 
 from patchloom.data.lengths import Length, describe_length, to_samples
 from patchloom.data.recording import Recording
-from patchloom.devices import resolve_device
 from patchloom.errors import InputError, check_choice, check_positive
 from patchloom.feedback import note
-from patchloom.models.fitted import seed_of
 from patchloom.models.job import Model
 from patchloom.models.layout import Architecture, Layout
 from patchloom.store.configs import TOKENIZERS, TokenizerChoice, tokenizer_config
-from patchloom.training.loop import Run
+
+if TYPE_CHECKING:
+    from patchloom.training.loop import Run
 
 SIZES = {"tiny": (32, 2, 2), "small": (64, 1, 2), "medium": (128, 3, 4), "large": (256, 6, 8)}  # width, depth, heads
 AnyLayout = TypeVar("AnyLayout", bound=Layout)
@@ -46,6 +48,10 @@ class SensorOptions:
 
     def start_run(self) -> Run:
         """Check the options, and start the clock of one fit."""
+        from patchloom.devices import resolve_device
+        from patchloom.models.fitted import seed_of
+        from patchloom.training.loop import Run
+
         for name in "time_limit", "rate", "rpm":
             is_channel = name == "rpm" and self.takes_speed_channel and isinstance(self.rpm, str)
             if getattr(self, name) is not None and not is_channel:

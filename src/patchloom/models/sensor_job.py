@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,7 +13,8 @@ import pandas as pd
 
 from patchloom.errors import InputError
 from patchloom.feedback import note
-from patchloom.models.job import ExportPlan, Job, Request
+from patchloom.models.job import Job, Request
+from patchloom.models.predictor import GRAPHS
 from patchloom.reading.files import find_recordings
 from patchloom.reading.formats.physionet import record_files
 from patchloom.reading.labelled.dataset import Dataset
@@ -20,15 +22,18 @@ from patchloom.reading.pieces import LARGE_BYTES, is_large, stored_bytes
 from patchloom.reading.recordings import read_joined
 from patchloom.runtime.workers import anywhere, as_given, distribute, part_size
 from patchloom.scoring.tables import check_output
+from patchloom.store.exported import KEY, packed
 from patchloom.store.paths import is_path
 from patchloom.store.resume import ResumeStore, key_of, stamp
+from patchloom.store.state import as_array, nested
 from patchloom.streaming.opening import joined_rows
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from patchloom.models.sensor import SensorModel
-    from patchloom.streaming.service import Stream
+    from patchloom.runtime.tracing import Trace
+    from patchloom.streaming.deferred import Stream
 
 _PART_BYTES, _PART_FILES = LARGE_BYTES // 4, 256
 Estimator = TypeVar("Estimator", bound="SensorModel[Any]")
@@ -98,29 +103,49 @@ class SensorJob(Job[Estimator]):
         (why := self.model.explain(given, label)).save(picture)
         return why.answer, why.channels.index[0]
 
-    def open_stream(self, hop: str | None, **options: Any) -> "Stream":
+    def open_stream(self, hop: str | None, key: str | None = None, **options: Any) -> "Stream":
         if hop is not None:
             raise InputError(f"--hop is for a forecaster; a {self.model.kind} keeps the one that it was fitted with")
         return self.model.stream(**options)
 
     def exported(
         self, network: "nn.Module", function: "Callable[[Tensor], tuple[Tensor, ...]]", outputs: list[str], **about: Any
-    ) -> ExportPlan:
-        """The plan for a `function` of (B, channels, span) float64 samples."""
-        schema, length = self.model.schema_, self.model.predictor_.state.layout.span
+    ) -> "Trace":
+        """The trace of a `function` of (B, channels, span) float64 samples."""
+        from patchloom.runtime.tracing import Trace, batches
+
+        schema, layout = self.model.schema_, self.model.predictor_.state.layout
         if schema.slow:
             note("the file takes every channel at the fastest rate: repeat each slower reading until the next")
         mean, scale = np.array(schema.mean)[:, None], schema.scale[:, None]
         # float32 would lose small ripples on a high level.
         dtype = np.float64 if (np.abs(mean) > 1e3 * scale).any() else np.float32
-        examples = (mean + scale * np.random.default_rng(0).standard_normal((3, len(mean), length))).astype(dtype)
-        examples[1, 0, length // 2 : length // 2 + length // 4] = np.nan
+        examples = layout.examples(layout.span).astype(dtype)
         about = {"channels": schema.channels, "rate": schema.rate, "classes": None} | about
 
         def in_given_type(x: "Tensor") -> "tuple[Tensor, ...]":
             return tuple(output.to(x.dtype) for output in function(x.double()))
 
-        return ExportPlan(network, in_given_type, "samples", outputs, examples, about)
+        return Trace(network, in_given_type, batches(samples=examples), outputs, about)
+
+    def export_extras(self) -> dict[str, str]:
+        """The model's state and the graphs that it answers with, for `load`."""
+        from patchloom.runtime.tracing import to_onnx
+
+        predictor = self.model.predictor_.on_cpu().run_as(eager=False)
+        graphs = {}
+        for name, trace in predictor.traces().items():
+            cached = predictor.graph(name)
+            graphs[name] = as_array(cached.content if cached else to_onnx(trace())[0].SerializeToString())
+        arrays = predictor.state_arrays() | nested(GRAPHS, graphs)
+        return {KEY: packed(self.model.kind, self.model.settings(), arrays)}
+
+    def in_torch(self) -> Estimator:
+        """For work that needs the network itself, or is done once, so that compiling would not pay."""
+        model = copy(self.model)
+        _ = model.predictor_.network  # an exported file is refused
+        model.predictor_ = model.predictor_.run_as(eager=True)
+        return model
 
 
 def with_path(table: pd.DataFrame, source: object) -> pd.DataFrame:

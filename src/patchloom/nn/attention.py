@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from patchloom.nn.cache import Cache
 from patchloom.nn.positions import rotate
+from patchloom.nn.step_cache import StepCache
 
 
 class View(NamedTuple):
@@ -43,7 +44,9 @@ class Attention(nn.Module):
         else:  # queries and keys rotate together, since a live step's cost is its number of operations
             parts = self.qkv(x).view(batch, count, 3, self.heads, self.head_width).permute(2, 0, 3, 1, 4)
             (query, key), value = rotate(parts[:2], turns).unbind(), parts[2]
-        if band is not None:
+        if isinstance(cache, StepCache):
+            mixed = cache.attend(layer, query, key, value)
+        elif band is not None:
             if cache is not None:
                 key = cache.extend(f"keys.{layer}", key, band - 1)
                 value = cache.extend(f"values.{layer}", value, band - 1)

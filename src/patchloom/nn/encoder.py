@@ -12,6 +12,7 @@ from patchloom.nn.attention import Attention, View
 from patchloom.nn.cache import Cache
 from patchloom.nn.merging import Merger
 from patchloom.nn.positions import rotary_turns
+from patchloom.nn.step_cache import StepCache
 from patchloom.nn.tokens import Tokens
 from patchloom.store.configs import EncoderConfig
 
@@ -109,7 +110,7 @@ class Encoder(nn.Module):
             if states is not None:
                 states.append(x)
         if cache is not None:
-            cache.steps += x.shape[1]
+            cache.steps = cache.steps + x.shape[1]
         if keep is None:
             return tokens._replace(values=self.norm(x)) if merger is None else Tokens(self.norm(x))
         return Tokens(self.norm(x[:, :keep]), *(None if field is None else field[..., :keep] for field in tokens[1:]))
@@ -120,6 +121,9 @@ class Encoder(nn.Module):
             check_limit("tokens in one attention span", shape[1], MAX_TOKENS, "use a longer patch or a shorter input")
             # A case with no data attends to its zeros: a softmax over nothing is undefined.
             mask = None if mask is None else mask | ~mask.any(-1, keepdim=True)
+        elif isinstance(cache, StepCache):
+            cache.look(tokens.values, mask, band)
+            mask = None
         elif cache is not None and (mask is not None or "mask" in cache):
             mask = tokens.values.new_ones(shape, dtype=torch.bool) if mask is None else mask.expand(shape)
             keys = shape[1] + cache.length("keys.1")

@@ -1,5 +1,8 @@
 """Normalisation of a window or of a running signal, and the treatment of missing samples (NaN or infinite)."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -17,8 +20,23 @@ class Statistics(NamedTuple):
     spread: Tensor  # the standard deviation; exactly 0 for a constant
 
 
+_complete = ContextVar("complete", default=False)
+
+
+@contextmanager
+def nothing_missing(known: bool) -> Iterator[None]:
+    """Trace the fast path, for a caller that checks its samples itself."""
+    token = _complete.set(known)
+    try:
+        yield
+    finally:
+        _complete.reset(token)
+
+
 def present(x: Tensor) -> Tensor | None:
     """True where a sample holds data, or None when all do: one sum finds that out, and keeps the fast path."""
+    if _complete.get():
+        return None
     if not torch.compiler.is_compiling() and not torch.jit.is_tracing() and x.sum().isfinite():
         return None
     return x.isfinite()
@@ -29,8 +47,8 @@ def hold_last(x: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return x
     latest = mask * torch.arange(x.shape[-1], device=x.device)
-    if torch.compiler.is_exporting():  # ONNX has no running maximum
-        for power in range((x.shape[-1] - 1).bit_length()):
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # ONNX has no running maximum
+        for power in range((int(x.shape[-1]) - 1).bit_length()):
             latest = latest.maximum(nn.functional.pad(latest[..., : -(2**power)], (2**power, 0)))
     else:
         latest = latest.cummax(-1).values
@@ -105,12 +123,12 @@ class RunningNorm(nn.Module):
         mean = masked_mean(patches, mask)
         variance = masked_mean((patches - mean).square(), mask)
         share = torch.ones_like(mean) if mask is None else mask.to(mean.dtype).mean(-1, keepdim=True)
-        sums = torch.cat([share, mean, variance.addcmul(mean, mean)], -1)
-        if mask is not None:
-            sums[..., 1:] *= share
+        moments = torch.cat([mean, variance + mean * mean], -1)
+        sums = torch.cat([share, moments if mask is None else moments * share], -1)
         recent = with_past(cache, "moments", sums, len(self.weights) - 1, 0.0).unfold(-2, len(self.weights), 1)
         totals = (recent * self.weights.to(sums.dtype)).sum(-1)  # ONNX Runtime gets this wrong as a product
-        level, power = (totals[..., 1:] / totals[..., :1].clamp(min=1e-20)).split(1, -1)
-        std = power.addcmul(level, level, value=-1).clamp(min=self.floor**2).sqrt()
+        means = totals / totals[..., :1].clamp(min=1e-20)
+        level, power = means[..., 1:2], means[..., 2:]
+        std = (power - level * level).clamp(min=self.floor**2).sqrt()
         standard = ((patches - level) / std).clamp(-LIMIT, LIMIT)
         return standard if mask is None else standard * mask, Moments(share, mean, variance)

@@ -60,7 +60,7 @@ def rotary_turns(time: Tensor, head_width: int, dtype: torch.dtype, base: float 
     # While a graph is traced, tensors are stand-ins that must not be kept.
     frequencies = _frequencies if torch.compiler.is_compiling() else _kept_frequencies
     angles = time[..., None, :, None] * frequencies(head_width, time.device, base)
-    if torch.compiler.is_exporting():  # most ONNX runtimes have no cosine in float64
+    if torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export():  # most ONNX runtimes have no cosine in float64
         angles = (angles - (angles / math.tau).round() * math.tau).to(dtype)
     return angles.cos().to(dtype), angles.sin().to(dtype)
 

@@ -11,7 +11,7 @@ _AT_ONCE = 2**21  # pairs of a patch and an entry, in each block
 
 def nearest(xp: Any, tokens: Any, bank: Any) -> Any:
     """Unit tokens (..., blocks, N, D) and a bank (blocks, M, D) to (..., blocks, N). `xp` is numpy or torch."""
-    return 1 - xp.amax(tokens @ bank.mT, -1)
+    return 1 - xp.amax(tokens @ bank.swapaxes(-1, -2), -1)
 
 
 class Search:

@@ -1,6 +1,7 @@
 """Choosing a device without importing torch, which takes longer than a compiled graph takes to answer."""
 
-from importlib.metadata import version
+import os
+from importlib.util import find_spec
 from pathlib import Path
 
 _GPU_DRIVERS = "/proc/driver/nvidia/version", "/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "C:/Windows/System32/nvcuda.dll"
@@ -14,5 +15,13 @@ def quick_device(device: str) -> str:
     return str(resolve_device(device))
 
 
+def usable_cores() -> int:
+    return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
 def _may_have_gpu() -> bool:
-    return any(Path(driver).exists() for driver in _GPU_DRIVERS) and not version("torch").endswith("+cpu")
+    if not any(Path(driver).exists() for driver in _GPU_DRIVERS) or find_spec("torch") is None:
+        return False
+    from importlib.metadata import version
+
+    return not version("torch").endswith("+cpu")

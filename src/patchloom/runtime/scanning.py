@@ -1,9 +1,9 @@
 """Running a model along evenly spaced samples, with a row for each step. Batch calls and live streams share it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,38 +13,10 @@ from patchloom.data.clock import Clock
 from patchloom.data.grid import Signal, Timeline
 from patchloom.data.watch import SensorWatch
 from patchloom.runtime.bursts import whole_bursts
+from patchloom.runtime.memory import Memory
 from patchloom.store.state import State, nested, part
 
-if TYPE_CHECKING:
-    import torch
-
-    from patchloom.nn.cache import Cache
-
 Columns = dict[str, Any]  # NumPy or pandas arrays of one length
-
-
-class Memory:
-    """What a causal model carries from step to step."""
-
-    def __init__(self) -> None:
-        self.arrays: State = {}
-        self.ends: tuple[Timeline, np.ndarray] | None = None  # of the steps that are being answered
-
-    @cached_property
-    def cache(self) -> "Cache":
-        """Made on first use, since a compiled model runs without torch."""
-        from patchloom.nn.cache import Cache
-
-        return Cache()
-
-    def with_past(self, name: str, new: np.ndarray, keep: int, axis: int = -1) -> np.ndarray:
-        """`new` after the `keep` steps before it, which are zeros at the start."""
-        axis %= new.ndim
-        if name not in self.arrays:
-            self.arrays[name] = np.zeros((*new.shape[:axis], keep, *new.shape[axis + 1 :]), new.dtype)
-        both = np.concatenate([self.arrays[name], new], axis)
-        self.arrays[name] = both[(slice(None),) * axis + (slice(new.shape[axis], None),)]
-        return both
 
 
 @dataclass(frozen=True)
@@ -61,14 +33,22 @@ class ScanPlan:
     covers: int  # the samples from a row's start to its end
     longest_gap: int  # no step can see across this many missing samples
     batch: int  # steps of one stream to answer at once
-    device: "torch.device | str"
     causal: bool = False
     ahead: int = 0  # the rows that a forecaster gives at each step
+    joins: bool = True  # streams that are apart may be answered in one call
     bursts: bool = False  # each step is one burst of samples, after a pause
     least: int | None = None  # the samples before the first step, if fewer than `span`: the rest are masked
     watch: SensorWatch | None = None  # for a model whose rows do not say when a sensor has stopped
     # The function that answers for a single window, and the samples that it needs. It gives a stream's last row.
     whole_window: tuple[Callable[[np.ndarray, int, Memory], Columns], int] | None = None
+
+
+class Due(NamedTuple):
+    """Samples that a scanner has been given, and the steps that they complete."""
+
+    values: np.ndarray  # with the earlier ones that those steps need
+    timeline: Timeline
+    ends: np.ndarray  # of the steps, as columns of the values
 
 
 class Scanner:
@@ -87,47 +67,55 @@ class Scanner:
 
     def add(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> pd.DataFrame:
         """The rows that (streams, channels, time) samples complete."""
+        return self.rows(self.due(values, times, clock, rate))
+
+    def due(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> Due:
+        """Take in samples. `rows` must then be called, before any more."""
         if self.plan.bursts and values.shape[-1]:
             values, times = whole_bursts(values, times, rate, self.plan.hop, self.memory.arrays)
-        return self._add(values, times, clock, rate)
+        return self._due(values, times, clock, rate)
 
-    def _add(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> pd.DataFrame:
+    def _due(self, values: np.ndarray, times: np.ndarray | None, clock: Clock, rate: float | None) -> Due:
         plan, count = self.plan, values.shape[-1]
         if not count:
-            return self._no_rows(values, clock, rate)
+            return Due(values, Timeline(clock, rate), np.empty(0, int))
         if self.recent is not None and self.recent.shape[-1]:
             values = np.concatenate([self.recent, values], -1)
             times = None if times is None or self.times is None else np.concatenate([self.times, times])
-        seen = self.seen + count
+        seen = self.seen = self.seen + count
         first = seen - values.shape[-1]
         ends = np.arange(self.next_end - first, seen - first + 1, plan.hop)
-        if len(ends):
-            size = max(1, plan.batch // len(values))
-            pieces = [ends[index : index + size] for index in range(0, len(ends), size)]
-            timeline, answers = Timeline(clock, rate, times, first), []
-            for piece in pieces:
-                span, self.memory.ends = (
-                    _padded(values[..., : piece[-1]], piece[-1] - piece[0] + plan.span),
-                    (timeline, piece),
-                )
-                answers.append(plan.answer(span, len(piece), self.memory))
-            rows = self._table(answers, pieces, values, timeline)
-            self.answered = first + int(ends[-1])
-        else:
-            rows = self._no_rows(values, clock, rate)
-        self.seen, self.next_end = seen, self.next_end + len(ends) * plan.hop
+        self.next_end += len(ends) * plan.hop
+        self.answered = self.next_end - plan.hop if len(ends) else self.answered
         window = plan.whole_window[1] if plan.whole_window else 0
         oldest = min(self.next_end - max(plan.span, plan.covers), seen - window)
         needed = slice(max(0, oldest - first), None)
         self.recent, self.times = values[..., needed].copy(), None if times is None else times[needed].copy()
-        return rows
+        return Due(values, Timeline(clock, rate, times, first), ends)
+
+    def rows(self, due: Due, answered: Columns | None = None) -> pd.DataFrame:
+        """`answered` are the plan's columns for these steps, if they were computed with those of other streams."""
+        values, timeline, ends = due
+        if not len(ends):
+            return self._no_rows(values, timeline.clock, timeline.rate)
+        if answered is not None:
+            return self._table([answered], [ends], values, timeline)
+        size, answers = max(1, self.plan.batch // len(values)), []
+        pieces = [ends[index : index + size] for index in range(0, len(ends), size)]
+        for piece in pieces:
+            self.memory.ends = timeline, piece
+            answers.append(self.plan.answer(self.read_by(values, piece), len(piece), self.memory))
+        return self._table(answers, pieces, values, timeline)
+
+    def read_by(self, values: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        return _padded(values[..., : ends[-1]], (len(ends) - 1) * self.plan.hop + self.plan.span)
 
     def finish(self, rows: pd.DataFrame, clock: Clock, rate: float | None) -> pd.DataFrame:
         """`rows`, and one that ends on the newest sample unless it was given. A short signal is padded in front."""
         plan, kept = self.plan, self.memory.arrays
         if plan.bursts and "burst" in kept:  # the newest may be a little short
             nothing = kept["burst"][..., :0], np.empty(0) if "burst times" in kept else None
-            last = self._add(*whole_bursts(*nothing, rate, plan.hop, kept, last=True), clock, rate)
+            last = self.rows(self._due(*whole_bursts(*nothing, rate, plan.hop, kept, last=True), clock, rate))
             return (
                 pd.concat([rows, last], ignore_index=True) if len(rows) and len(last) else last if len(last) else rows
             )
@@ -171,27 +159,38 @@ class Scanner:
         return self._blank[key].copy(deep=False)
 
     def state(self) -> State:
-        steps, cached = (self.memory.cache.steps, self.memory.cache.remembered()) if self.plan.causal else (0, {})
+        steps, cached = self.memory.remembered()
         state = {"place": np.array([self.seen, self.next_end, steps]), "recent": self.recent, "times": self.times}
         state["answered"] = np.array(self.answered)
-        tensors = {name: tensor.cpu().numpy().copy() for name, tensor in cached.items()}
         held = {name: array for name, array in state.items() if array is not None}
-        return held | nested("cache", tensors) | nested("memory", self.memory.arrays)
+        return held | nested("cache", cached) | nested("memory", self.memory.arrays)
 
     def restore(self, state: State) -> None:
         self.seen, self.next_end, tokens = state["place"].tolist()
         self.answered = int(state["answered"])
         self.recent, self.times = state.get("recent"), state.get("times")
-        self.memory.arrays = part("memory", state)
-        if self.plan.causal:
-            import torch
+        self.memory = Memory(part("memory", state), tokens, part("cache", state))
 
-            from patchloom.nn.cache import Cache
 
-            cached = part("cache", state).items()
-            self.memory.cache = Cache(
-                tokens, {name: torch.tensor(each, device=self.plan.device) for name, each in cached}
-            )
+def rows_together(waiting: Sequence[tuple[Scanner, Due]]) -> list[pd.DataFrame]:
+    """The rows of several scanners. Those of one plan that have as many steps due are answered in one call."""
+    alike: dict[object, list[int]] = {}
+    for index, (scanner, due) in enumerate(waiting):
+        if scanner.plan.joins and scanner.streams is None and len(due.ends):
+            alike.setdefault((id(scanner.plan), len(due.ends), scanner.memory.form()), []).append(index)
+    answered: dict[int, Columns] = {}
+    for indices in alike.values():
+        plan, count = waiting[indices[0]][0].plan, len(waiting[indices[0]][1].ends)
+        most, rows = max(1, plan.batch // count), count * (plan.ahead or 1)
+        for some in (indices[first : first + most] for first in range(0, len(indices), most)):
+            if len(some) > 1:
+                pairs = [waiting[index] for index in some]
+                samples = np.concatenate([scanner.read_by(due.values, due.ends) for scanner, due in pairs])
+                columns = plan.answer(samples, count, memory := Memory.joined([own.memory for own, _ in pairs]))
+                memory.hand_back()
+                for place, index in enumerate(some):
+                    answered[index] = {name: each[place * rows : (place + 1) * rows] for name, each in columns.items()}
+    return [scanner.rows(due, answered.get(index)) for index, (scanner, due) in enumerate(waiting)]
 
 
 def _padded(values: np.ndarray, length: int) -> np.ndarray:
@@ -204,17 +203,23 @@ def _padded(values: np.ndarray, length: int) -> np.ndarray:
 def _frame(columns: list[tuple[str, Any]]) -> pd.DataFrame:
     """`pd.DataFrame` spends as long on inspecting its columns as a live step does on the network."""
     names, arrays = zip(*columns, strict=True)
-    header, places = _header(names)
-    blocks = [
-        (array.reshape(1, -1) if isinstance(array, np.ndarray | pd.arrays.DatetimeArray) else array, place)
-        for array, place in zip(arrays, places, strict=True)
-    ]
-    return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(arrays[0])), header.view())
+    header, groups = _header(names, tuple([getattr(array.dtype, "char", "") == "d" for array in arrays]))
+    blocks = []
+    for indices, places in groups:
+        array = arrays[indices[0]]
+        if isinstance(array, np.ndarray):
+            array = np.array([arrays[index] for index in indices]) if indices[1:] else array[None]
+        blocks.append((array.reshape(1, -1) if isinstance(array, pd.arrays.DatetimeArray) else array, places))
+    return create_dataframe_from_blocks(blocks, pd.RangeIndex.from_range(range(len(arrays[0]))), header.view())
 
 
 @cache
-def _header(names: tuple[str, ...]) -> tuple[pd.Index, list[np.ndarray]]:
-    return pd.Index(names), [np.array([place]) for place in range(len(names))]
+def _header(names: tuple[str, ...], floats: tuple[bool, ...]) -> tuple[pd.Index, list[tuple[list[int], np.ndarray]]]:
+    """The columns of each block. Plain floats share one."""
+    groups: dict[int, list[int]] = {}
+    for place, is_float in enumerate(floats):
+        groups.setdefault(-1 if is_float else place, []).append(place)
+    return pd.Index(names), [(places, np.array(places)) for places in groups.values()]
 
 
 def moving_count(flags: np.ndarray, span: int) -> np.ndarray:

@@ -30,6 +30,16 @@ def score_values(answers: pd.DataFrame, unit: str) -> Evaluation:
     return result
 
 
+def auroc(is_second: np.ndarray, scores: np.ndarray) -> float:
+    seconds, firsts = int(is_second.sum()), int((~is_second).sum())
+    ranks = pd.Series(scores).rank().to_numpy()
+    return (
+        float((ranks[is_second].sum() - seconds * (seconds + 1) / 2) / (seconds * firsts))
+        if seconds and firsts
+        else np.nan
+    )
+
+
 def _scored(
     answers: pd.DataFrame, column: str, score: Callable[..., dict[str, float]], baseline: str, unit: str
 ) -> Evaluation:

@@ -74,11 +74,15 @@ def write_tables(tables: Iterable[ResultTable], out: Path | TextIO, identity: Ca
 
 
 def write_json_lines(table: ResultTable, file: TextIO) -> None:
+    file.writelines(f"{line}\n" for line in json_lines(table))
+    file.flush()
+
+
+def json_lines(table: ResultTable) -> Iterator[str]:
     encode, columns = json.JSONEncoder(default=_json_value).encode, list(table.columns)
     for row in _rows(table):
         cells = (None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in row)
-        file.write(encode(dict(zip(columns, cells, strict=True))) + "\n")
-    file.flush()
+        yield encode(dict(zip(columns, cells, strict=True)))
 
 
 def as_frame(tables: Iterable[ResultTable]) -> "pd.DataFrame":

@@ -41,6 +41,11 @@ def cached_file(key: str, build: Callable[[], bytes]) -> Path | bytes:
         return build() if content is None else content
 
 
+def cached_bytes(key: str, build: Callable[[], bytes]) -> bytes:
+    found = cached_file(key, build)
+    return found if isinstance(found, bytes) else found.read_bytes()
+
+
 def file_checksum(path: str | os.PathLike[str]) -> str:
     checksum = 0
     with open(path, "rb") as file:

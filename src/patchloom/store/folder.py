@@ -79,12 +79,16 @@ def save_model(
 def open_model(folder: Path) -> SavedModel:
     config = read_json(folder / CONFIG)
     with reading(folder / CONFIG):
-        if config["format"] > FORMAT:
-            known = f"format {FORMAT} that patchloom {__version__} reads"
-            raise InputError(f"{folder} has model format {config['format']}, newer than {known}; upgrade patchloom")
+        check_format(config, folder)
         if not _WEIGHTS.fullmatch(config["weights"]):
             raise ValueError(f"{config['weights']!r} is not the name of a weights file inside the folder")
         return SavedModel(folder, config["kind"], upgraded(config), folder / config["weights"])
+
+
+def check_format(config: Mapping[str, Any], source: Path) -> None:
+    if config["format"] > FORMAT:
+        known = f"format {FORMAT} that patchloom {__version__} reads"
+        raise InputError(f"{source} has model format {config['format']}, newer than {known}; upgrade patchloom")
 
 
 def _weights_name(digest: Any) -> str:

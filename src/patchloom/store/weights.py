@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401  # NumPy then knows bfloat16
 import numpy as np
 from safetensors import safe_open
 
-from patchloom.store.cache import cached_file
+from patchloom.store.cache import cached_bytes
 from patchloom.store.checkpoints import HEADS, Checkpoint
 from patchloom.store.tensors import reading, shards_of
 
@@ -58,8 +58,7 @@ def backbone_digest(checkpoint: Checkpoint) -> str:
             total.update(np.ascontiguousarray(found[name]).data)
         return total.hexdigest().encode()
 
-    known = cached_file(f"digest {checkpoint.headless().identity()}", digest)  # so a file is read for it once
-    return (known if isinstance(known, bytes) else known.read_bytes()).decode()
+    return cached_bytes(f"digest {checkpoint.headless().identity()}", digest).decode()  # so a file is read for it once
 
 
 def _arrays(checkpoint: Checkpoint, wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:

@@ -1,7 +1,8 @@
 """A stream for a model that has seen no data, and so learns its channels and its rate from the first rows."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from patchloom.feedback import Tally
 from patchloom.reading.table import Table, as_table, is_table
 from patchloom.store.state import State, nested, part, write_state
 from patchloom.streaming.feed import TROUBLES, packed, unpacked
-from patchloom.streaming.live import LiveStream
+from patchloom.streaming.live import LiveStream, Taken
 from patchloom.streaming.parsing import SOURCE
 
 
@@ -38,6 +39,10 @@ class DeferredStream:
             return self._live.received
         return 0 if self._first is None else len(self._first) if is_table(self._first) else self._first.shape[-1]
 
+    @property
+    def is_timed(self) -> bool:
+        return self._live is not None and self._live.is_timed
+
     def push(self, chunk: Any) -> pd.DataFrame:
         if self._live is not None:
             return self._live.push(chunk)
@@ -60,6 +65,23 @@ class DeferredStream:
             new = np.concatenate([before, new], -1)
         self._first = new
         return self._start() if self.received >= self._rows else pd.DataFrame()
+
+    def take(self, chunk: Any) -> Taken:
+        return self.push(chunk) if self._live is None else self._live.take(chunk)
+
+    def is_named_in(self, names: Collection[str]) -> bool:
+        return self._live.is_named_in(names) if self._live else not set(names).isdisjoint(self._first.names)
+
+    def check(self, tables: Sequence[Table]) -> None:
+        if self._live is not None:
+            self._live.check(tables)
+        elif tables:
+            trial = copy(self)
+            trial.channels = []
+            for table in tables:
+                trial.push(table)
+            if trial._live is None and not {"f", "i"} & set(trial._first.kinds.values()):
+                raise InputError(f"{SOURCE} holds no numbers")
 
     def _open(self) -> LiveStream:
         first = self._first
@@ -100,3 +122,6 @@ class DeferredStream:
         if live := part("live", state):
             self._live = self._open()
             self._live.restore(live, source)
+
+
+Stream = LiveStream | DeferredStream

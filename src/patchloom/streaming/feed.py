@@ -1,6 +1,8 @@
 """The chunks of a live source, brought to a model's channels, units and clock."""
 
 import io
+from collections.abc import Sequence
+from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +17,8 @@ from patchloom.data.recording import Recording, real_array
 from patchloom.data.resampling import Samples
 from patchloom.data.schema import Schema
 from patchloom.data.units import name_key
-from patchloom.errors import InputError
-from patchloom.feedback import Tally, note
+from patchloom.errors import InputError, listed
+from patchloom.feedback import Tally, collected_notes, note
 from patchloom.reading.numbers import mark_missing
 from patchloom.reading.options import ReadOptions
 from patchloom.reading.table import Stated, Table, as_table, is_table
@@ -70,6 +72,17 @@ class Feed:
         return self._clock if self._order is None else self._order.clock
 
     @property
+    def is_timed(self) -> bool:
+        return self._order is not None or (self._parser is None and self._first is not None and len(self._first) > 1)
+
+    @property
+    def columns(self) -> list[str]:
+        """What the source calls the channels, as far as that is known."""
+        if self._parser is not None:
+            return self._parser.columns
+        return self.schema.channels if self._first is None else self._first.names
+
+    @property
     def received(self) -> int:
         if self._parser is None and self._first is not None:
             return self._grid.count + len(self._first)
@@ -81,6 +94,26 @@ class Feed:
     def flush(self) -> Samples:
         """The samples that are still waiting for later ones."""
         return self._with_slow(self._flush(), wait=False)
+
+    def check(self, tables: Sequence[Table]) -> None:
+        if self._parser is not None:
+            parser = copy(self._parser)
+        else:  # its columns are not settled, so a copy tries them
+            trial = deepcopy(self, {id(self.schema): self.schema})
+            with collected_notes():
+                for table in tables:
+                    trial.push(table)
+                if trial._first is None:
+                    return
+                parser = trial._parser or trial._learn(trial._first)[0]
+        for table in tables:
+            with collected_notes():
+                values = parser.read(table, trouble := Tally(TROUBLES))[0]
+            if not values.shape[1] or (np.isnan(values).all() and trouble["unread"]):
+                wanted = listed(parser.columns) + (
+                    "" if parser.times is None else f" with a time in {parser.times.name}"
+                )
+                raise InputError(f"no row holds a reading; the stream takes {wanted}")
 
     def _with_slow(self, samples: Samples, wait: bool) -> Samples:
         if self._holder is None:

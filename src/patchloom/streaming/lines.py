@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from copy import copy
 
 import numpy as np
 import pyarrow as pa
@@ -23,10 +24,14 @@ _CUT_OFF = re.compile(rb"(?:\d[\d.,;:|\t TZ+-]*[\d.,;:|\t-]|[-\d][\d.,;|\t-]*)?"
 
 
 class LineReader:
-    """`on_malformed` is told how many lines were skipped. A line that names the `channels` is a header."""
+    """`on_malformed` is told how many lines were skipped. A line that names the `channels` is a header.
 
-    def __init__(self, on_malformed: Callable[[int], None], channels: Collection[str] = ()) -> None:
-        self._on_malformed, self._channels = on_malformed, channels
+    The cells of the column `key` stay as they are written.
+    """
+
+    def __init__(self, on_malformed: Callable[[int], None], channels: Collection[str] = (), key: str = "") -> None:
+        self._on_malformed, self._channels, self._key = on_malformed, channels, name_key(key)
+        self.sent: set[str] = set()  # the names in the JSON objects that were read last
         self._partial = bytearray()  # a line whose end has not come
         self._overlong = False
         self._head: list[bytes] = []  # the first lines, which say what the format is
@@ -50,6 +55,13 @@ class LineReader:
         if self._misfits >= _MOST_MISFITS:
             self._misfits = 0
             raise InputError(f"the rows of {SOURCE} no longer fit its columns; send a header that names them")
+
+    def trial(self, on_malformed: Callable[[int], None]) -> "LineReader":
+        """A copy that goes on from here."""
+        other = copy(self)
+        other._on_malformed, other._partial = on_malformed, self._partial.copy()
+        other._head, other._keys = list(self._head), dict(self._keys)
+        return other
 
     def _whole_lines(self, content: bytes) -> list[bytes]:
         end = max(content.rfind(b"\n"), content.rfind(b"\r")) + 1
@@ -129,6 +141,8 @@ class LineReader:
             return None
         names, body = list(map(str, range(len(kinds)))), b"\n".join([*rows, b""]).decode(errors="replace").encode()
         dates = {name: pa.string() for name, kind in zip(names, kinds, strict=True) if kind == "date"}
+        titles = zip(names, dialect.header.names or () if self._key else (), strict=False)
+        dates |= {name: pa.string() for name, title in titles if name_key(title) == self._key}
         misfits: set[int] = set()
 
         def on_odd_row(row: arrow_csv.InvalidRow) -> str:
@@ -148,6 +162,7 @@ class LineReader:
     def _json(self, lines: list[bytes]) -> Table | None:
         cells, malformed = parse_json_lines(lines)
         self._on_malformed(len(malformed))
+        self.sent = set(map(str, cells.columns))
         if len(self._keys) < MAX_CHANNELS:  # a value that one line leaves out is missing
             self._keys |= dict.fromkeys(cells.columns)
         return as_table(cells.reindex(columns=list(self._keys)), SOURCE) if cells.size else None

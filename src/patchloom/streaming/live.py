@@ -1,17 +1,20 @@
 """A model on an endless stream."""
 
 import os
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from patchloom.data.grid import Timeline
 from patchloom.data.resampling import Samples
+from patchloom.data.units import name_key
 from patchloom.data.watch import STATES, SensorWatch
 from patchloom.errors import InputError
 from patchloom.feedback import Tally, note
-from patchloom.runtime.scanning import Scanner
+from patchloom.reading.table import Table
+from patchloom.runtime.scanning import Due, Scanner, rows_together
 from patchloom.store.migrations import STATE_FORMAT, upgraded_stream
 from patchloom.store.state import State, nested, part, write_state
 from patchloom.streaming.feed import Feed
@@ -41,6 +44,11 @@ class LiveStream:
     def received(self) -> int:
         """How many usable samples have come."""
         return self._feed.received
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether its rows carry their times."""
+        return self._feed.is_timed
 
     def push(self, chunk: Any) -> pd.DataFrame:
         """The rows that a (channels, time) array, a table or `{name: (values, times)}` completes: often none."""
@@ -77,13 +85,28 @@ class LiveStream:
         self._scanner.restore(part("steps", state))
         self._memory = part("watch", state)
 
+    def check(self, tables: Sequence[Table]) -> None:
+        """Raise the error that pushing these would, or one if they hold no reading, and change nothing."""
+        self._feed.check(tables)
+
+    def is_named_in(self, names: Collection[str]) -> bool:
+        """Whether any of these is the column of a channel."""
+        return not set(map(name_key, names)).isdisjoint(map(name_key, self._feed.columns))
+
+    def take(self, chunk: Any) -> "Taken":
+        """The first half of `push`. `answer_together` is the second, and must follow before the next chunk."""
+        return self._scanner, self._due(self._feed.push(chunk))
+
     def _rows(self, samples: Samples) -> pd.DataFrame:
+        return self._scanner.rows(self._due(samples))
+
+    def _due(self, samples: Samples) -> Due:
         values, times = samples
         if self._scanner.seen < _CHECKED_SAMPLES <= self._scanner.seen + values.shape[-1]:
             self._feed.schema.check_scale(values[0].T, only_units=self._watch is None)
         if self._watch is not None and values.shape[-1]:
             self._notice(self._watch.states(values, self._memory), values, times)
-        return self._scanner.add(values, times, self._feed.clock, self._feed.rate)
+        return self._scanner.due(values, times, self._feed.clock, self._feed.rate)
 
     def _notice(self, states: np.ndarray | None, values: np.ndarray, times: np.ndarray | None) -> None:
         before = self._memory.setdefault("states", np.zeros((*values.shape[:2], 1), np.int64))
@@ -102,3 +125,12 @@ class LiveStream:
                 if self.counts["stopped"] <= 10:
                     note(f"{channel} is {state} at {time}")
         del self._events[:-_MOST_EVENTS]
+
+
+Taken: TypeAlias = tuple[Scanner, Due] | pd.DataFrame  # or the rows already
+
+
+def answer_together(taken: Sequence[Taken]) -> list[pd.DataFrame]:
+    """The rows of each stream. Those of one model that have as many steps due run as one batch."""
+    rows = iter(rows_together([each for each in taken if isinstance(each, tuple)]))
+    return [next(rows) if isinstance(each, tuple) else each for each in taken]

@@ -1,4 +1,4 @@
-"""A subscription to an MQTT broker."""
+"""A subscription to an MQTT broker, and rows sent back to it."""
 
 import os
 import re
@@ -6,11 +6,11 @@ import secrets
 import threading
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
-from patchloom.errors import MAX_LINE_BYTES, InputError
+from patchloom.errors import MAX_LINE_BYTES, InputError, import_extra
 from patchloom.feedback import Tally, note
 
 _FORM = "mqtt://[user[:password]@]host[:port]/topic, or mqtts:// for TLS"
@@ -49,21 +49,10 @@ class Subscription:
         session: Mapping[str, Any] | None = None,
         queue_bytes: int = _QUEUE_BYTES,
     ) -> None:
-        try:
-            from paho.mqtt import client as mqtt
-            from paho.mqtt.packettypes import PacketTypes
-            from paho.mqtt.properties import Properties
-        except ImportError as error:
-            raise InputError("MQTT needs paho-mqtt: pip install 'patchloom[mqtt]'") from error
+        mqtt, parts, host, port = _paho(), *_address(url)
+        from paho.mqtt.packettypes import PacketTypes
+        from paho.mqtt.properties import Properties
 
-        try:  # no message quotes the URL: whatever is wrong with it, it may hold a password
-            parts = urlsplit(url, allow_fragments=False)
-            host, port = parts.hostname, parts.port or {"mqtt": 1883, "mqtts": 8883}[parts.scheme]
-            has_topic = parts.path[1:] and not parts.query and "@" not in parts.path
-            if parts.scheme not in ("mqtt", "mqtts") or not host or not has_topic:
-                raise ValueError
-        except (ValueError, KeyError):
-            raise InputError(f"the MQTT URL must be {_FORM}; {_ESCAPES}") from None
         self.topic, self.broker, self.tally = unquote(parts.path[1:]), f"{host}:{port}", Tally(_TROUBLES)
         self._messages, self._room = deque[_Message](), queue_bytes
         session = session or {}
@@ -77,27 +66,15 @@ class Subscription:
         self._refusal: str | None = None
         self._lasting, self._closing = client_id is not None, False
 
-        name, callbacks = client_id or f"patchloom-{secrets.token_hex(6)}", mqtt.CallbackAPIVersion.VERSION2
-        self._client = client = mqtt.Client(callbacks, name, protocol=mqtt.MQTTv5, manual_ack=self._lasting)
-        if parts.username:
-            password = os.environ.get("PATCHLOOM_MQTT_PASSWORD") if parts.password is None else unquote(parts.password)
-            client.username_pw_set(unquote(parts.username), password)
-        if parts.scheme == "mqtts":
-            client.tls_set()
+        self._client = client = _client_for(url, client_id, manual_ack=self._lasting)
         client.on_connect, client.on_subscribe = self._on_connect, self._on_subscribe
         client.on_message, client.on_disconnect = self._on_message, self._on_disconnect
-        client.reconnect_delay_set(1, 8)
         self._session = Properties(PacketTypes.CONNECT)
         self._session.SessionExpiryInterval, self._session.ReceiveMaximum = _SESSION, _MOST_UNSAVED
         self._farewell = Properties(PacketTypes.DISCONNECT)
         self._farewell.SessionExpiryInterval = _SESSION if self._lasting else 0
         self._options = mqtt.SubscribeOptions(qos=1, retainHandling=mqtt.SubscribeOptions.RETAIN_DO_NOT_SEND)
-        try:
-            client.connect(host, port, keepalive=15, clean_start=False, properties=self._session)
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(f"cannot reach the broker at {self.broker}: {cause}") from None
-        client.loop_start()
+        _connect(client, url, clean_start=False, properties=self._session)
         if not self._answered.wait(_PATIENCE) or self._refusal:
             list(self.close())
             raise InputError(f"the broker at {self.broker} {self._refusal or 'does not answer in MQTT 5'}")
@@ -188,7 +165,7 @@ class Subscription:
                 topic, payload, _ = self._next()
                 taken += _size(payload)
                 if payload is not None:
-                    topics.setdefault(topic, []).append(_as_lines(payload))
+                    topics.setdefault(topic, []).append(as_lines(payload))
         return {topic: b"".join(lines) for topic, lines in topics.items()}
 
     def close(self) -> Iterator[dict[str, bytes]]:
@@ -200,11 +177,91 @@ class Subscription:
             yield rest
 
 
+def _paho() -> Any:
+    return import_extra("paho.mqtt.client", "mqtt", "MQTT")
+
+
+def _address(url: str) -> tuple[SplitResult, str, int]:
+    try:  # no message quotes the URL: whatever is wrong with it, it may hold a password
+        parts = urlsplit(url, allow_fragments=False)
+        host, port = parts.hostname, parts.port or {"mqtt": 1883, "mqtts": 8883}[parts.scheme]
+        has_topic = parts.path[1:] and not parts.query and "@" not in parts.path
+        if parts.scheme not in ("mqtt", "mqtts") or not host or not has_topic:
+            raise ValueError
+    except (ValueError, KeyError):
+        raise InputError(f"the MQTT URL must be {_FORM}; {_ESCAPES}") from None
+    return parts, host, port
+
+
+def _client_for(url: str, name: str | None, **options: Any) -> Any:
+    mqtt, parts, name = _paho(), _address(url)[0], name or f"patchloom-{secrets.token_hex(6)}"
+    client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, name, protocol=mqtt.MQTTv5, **options)
+    if parts.username:
+        password = os.environ.get("PATCHLOOM_MQTT_PASSWORD") if parts.password is None else unquote(parts.password)
+        client.username_pw_set(unquote(parts.username), password)
+    if parts.scheme == "mqtts":
+        client.tls_set()
+    client.reconnect_delay_set(1, 8)
+    return client
+
+
+def _connect(client: Any, url: str, **options: Any) -> None:
+    _, host, port = _address(url)
+    try:
+        client.connect(host, port, keepalive=15, **options)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot reach the broker at {host}:{port}: {getattr(error, 'strerror', None) or error}"
+        ) from None
+    client.loop_start()
+
+
+class Publisher:
+    """Sends each row as a JSON object to one topic of the broker that `url` listens to, at QoS 1."""
+
+    def __init__(self, url: str, topic: str) -> None:
+        listened = re.sub(r"^\$share/[^/]+/", "", unquote(_address(url)[0].path[1:]))
+        if not topic or re.search("[+#\0]", topic) or topic.startswith("$"):
+            raise InputError(f"--publish is {topic!r}; name one topic, with no + or #")
+        if _paho().topic_matches_sub(listened, topic):
+            raise InputError(f"--publish {topic} is among the topics listened to, so the rows would come back as input")
+        self._topic, self._client, self._changed = topic, _client_for(url, None), threading.Condition()
+        self._unconfirmed, self._refusal = 0, ""
+        self._client.on_publish = self._on_publish
+        _connect(self._client, url)
+
+    def _on_publish(self, client: Any, userdata: Any, number: int, reason: Any, properties: Any) -> None:
+        with self._changed:
+            self._unconfirmed -= 1
+            self._refusal = self._refusal or (str(reason) if reason.is_failure else "")
+            self._changed.notify()
+
+    def send(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.wait(_MOST_UNSAVED)
+            with self._changed:
+                self._unconfirmed += 1
+            self._client.publish(self._topic, line, qos=1)
+
+    def wait(self, most: int = 0) -> None:
+        """Until the broker has all but `most` of the rows. It waits through a lost connection."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._unconfirmed <= most or self._refusal)
+        if self._refusal:
+            raise ConnectionError(f"the broker refused the rows for {self._topic}: {self._refusal}")
+
+    def close(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unconfirmed, _PATIENCE)
+        self._client.disconnect()
+        self._client.loop_stop()
+
+
 def _size(payload: bytes | None) -> int:
     return len(payload or b"") + 200  # about what Python spends on holding one
 
 
-def _as_lines(payload: bytes) -> bytes:
+def as_lines(payload: bytes) -> bytes:
     """One JSON value spread over several lines becomes one line."""
     text = payload.strip()
     if text[1:2] in (b"\n", b"\r") and text[:1] in b"{[":

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 PENALTIES = [1e-6, 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0]
-_WIDE_PENALTIES = torch.logspace(-3, 0.477, 8).tolist()
+_WIDE_PENALTIES = torch.logspace(-3, 0.477, 8, device="cpu").tolist()
 
 
 class Ridge:

@@ -12,6 +12,7 @@ from patchloom.errors import InputError
 from patchloom.reading.formats.images import open_image
 from patchloom.reading.labelled.photos import Photos
 from patchloom.scoring.evaluation import Evaluation, trained_on_note
+from patchloom.scoring.metrics import auroc
 from patchloom.scoring.operating_point import add_trade_off
 from patchloom.scoring.plots import Picture
 from patchloom.store.paths import is_path
@@ -50,12 +51,6 @@ class _PixelScores:
         good, bad = self.counts / self.counts.sum(1, keepdims=True).clip(1)
         auroc = float(bad @ (good.cumsum() - good / 2)) if bad.any() else np.nan
         return {"pixel_auroc": auroc, "peak_on_defect": float(np.mean(self.hits))}
-
-
-def auroc(is_defect: np.ndarray, scores: np.ndarray) -> float:
-    bad, good = int(is_defect.sum()), int((~is_defect).sum())
-    ranks = pd.Series(scores).rank().to_numpy()
-    return float((ranks[is_defect].sum() - bad * (bad + 1) / 2) / (bad * good)) if bad and good else np.nan
 
 
 def score_inspection(model: ImageInspector, photos: Photos) -> Evaluation:

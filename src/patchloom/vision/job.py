@@ -11,7 +11,7 @@ import numpy as np
 
 from patchloom.errors import InputError, listed
 from patchloom.feedback import note
-from patchloom.models.job import ExportPlan, Job, Request
+from patchloom.models.job import Job, Request
 from patchloom.runtime.nearest import nearest
 from patchloom.scoring.tables import Rows, as_frame
 from patchloom.store.folder import to_plain
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from torch import Tensor
 
+    from patchloom.runtime.tracing import Trace
     from patchloom.scoring.evaluation import Evaluation
 
 
@@ -73,14 +74,17 @@ class PhotoJob(Job[Predictor]):
 
         return (Rows(columns, [row_of(file, is_done)]) for file, is_done in zip(files, done, strict=True))
 
+    def warm_up(self) -> None:
+        self.model.outcomes([])
+
     def inputs_in(self, file: Path, reading: Mapping[str, Any]) -> list[tuple[str, Any]]:
         return [(str(file), file)]
 
-    def _plan(
-        self, finish: Callable[..., tuple["Tensor", ...]], outputs: list[str], about: dict[str, Any]
-    ) -> ExportPlan:
+    def _trace(self, finish: Callable[..., tuple["Tensor", ...]], outputs: list[str], about: dict[str, Any]) -> "Trace":
         """`finish` takes the heads' tensors, the embeddings, the patch tokens and their distances to the bank."""
         import torch
+
+        from patchloom.runtime.tracing import Trace, batches
 
         checkpoint, network = self.model.checkpoint, self.model.module
         heads = {name: torch.from_numpy(array) for name, array in self.model.heads.items()}
@@ -98,7 +102,7 @@ class PhotoJob(Job[Predictor]):
         examples = np.random.default_rng(0).integers(256, size=(3, *settings.size, 3), dtype=np.uint8)
         about |= {name: getattr(settings, name) for name in ("size", "resize", "resample")}
         about |= {"black": settings.levels.black, "white": settings.levels.white} if settings.levels else {}
-        return ExportPlan(network, function, "pixels", outputs, examples, about)
+        return Trace(network, function, batches(pixels=examples), outputs, about)
 
 
 class ImageJob(PhotoJob[ImageModel]):
@@ -134,7 +138,7 @@ class ImageJob(PhotoJob[ImageModel]):
         return as_frame([Rows(self.model.columns(embed=True), list(self.model.rows(query, embed=True)))])
 
     def check_explanation(self, label: Any) -> None:
-        self.model.outcomes([])
+        self.warm_up()
         if label is not None:
             self.model.class_index(label)
 
@@ -142,7 +146,7 @@ class ImageJob(PhotoJob[ImageModel]):
         (why := self.model.explain(given, label)).save(picture)
         return why.label, why.probability and round(why.probability, 6)
 
-    def export_plan(self) -> ExportPlan:
+    def export_trace(self) -> "Trace":
         import torch
 
         from patchloom.scoring.operating_point import about_rule
@@ -159,7 +163,7 @@ class ImageJob(PhotoJob[ImageModel]):
         answer = "values" if checkpoint.problem == "regression" else "probabilities"
         rule = about_rule(checkpoint.labels, checkpoint.normal, checkpoint.least_normal)
         outputs = [answer, "embeddings"] if checkpoint.labels else ["embeddings"]
-        return self._plan(finish, outputs, {"classes": checkpoint.labels, **rule})
+        return self._trace(finish, outputs, {"classes": checkpoint.labels, **rule})
 
 
 class InspectionJob(PhotoJob[ImageInspector]):
@@ -178,16 +182,16 @@ class InspectionJob(PhotoJob[ImageInspector]):
 
     def check_explanation(self, label: Any) -> None:
         refuse_label(label)
-        self.model.outcomes([])
+        self.warm_up()
 
     def explain(self, given: Any, label: Any, picture: Path) -> tuple[Any, Any]:
         (why := self.model.explain(given)).save(picture)
         return why.label, why.score and round(why.score, 6)
 
-    def export_plan(self) -> ExportPlan:
+    def export_trace(self) -> "Trace":
         import torch
 
         def finish(heads: object, embedding: object, tokens: object, distances: "Tensor") -> tuple["Tensor", ...]:
             return score_of(torch, distances), distances.unflatten(1, self.model.checkpoint.grid)
 
-        return self._plan(finish, ["scores", "maps"], {"threshold": self.model.threshold_})
+        return self._trace(finish, ["scores", "maps"], {"threshold": self.model.threshold_})

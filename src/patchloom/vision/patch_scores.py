@@ -20,7 +20,7 @@ def defect_features(xp: Any, tokens: Any, distances: Any) -> Any:
     weights = ((distances + 1e-6) / (xp.amax(distances, -1)[..., None] + 1e-6)) ** 8
     looks = (weights / weights.sum(-1)[..., None])[..., None, None, :] @ tokens
     score = xp.log(score_of(xp, distances) + 1e-4)[..., None]
-    return xp.concatenate([looks.reshape(*distances.shape[:-1], -1), score], -1)
+    return xp.concatenate([looks.reshape(*looks.shape[:-3], -1), score], -1)
 
 
 def smoothed(grid: np.ndarray) -> np.ndarray:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 from patchloom.data.grid import Signal
 from patchloom.data.recording import Recording
 from patchloom.data.units import name_key, required_conversion
 from patchloom.errors import InputError, check_memory, listed
+from patchloom.features.normal import ndtr, ndtri
 from patchloom.feedback import note
 
 _SCORES = np.linspace(-2.5, 2.5, 21)  # the normal scores at a feature's knots

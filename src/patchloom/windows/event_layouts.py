@@ -1,31 +1,35 @@
 """The layouts for events and irregular readings: a token for each bin of time, or for each event."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-import torch
 from msgspec import structs
-from torch import Tensor
 
 from patchloom.data.grid import Signal
 from patchloom.data.lengths import Length, describe_duration, duration_seconds
 from patchloom.data.recording import Recording
 from patchloom.data.schema import Schema
 from patchloom.data.windows import Windows
-from patchloom.devices import few_threads
 from patchloom.errors import MAX_TOKENS, InputError, check_limit, check_positive
 from patchloom.feedback import few_notes, note
 from patchloom.models.layout import Architecture
 from patchloom.models.options import SIZES
-from patchloom.nn.networks.event_model import EventTransformer
-from patchloom.nn.tokenizers.events import BinTokenizer, EventTokenizer
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.training.augment import Augmentation
-from patchloom.training.loop import Plan
 from patchloom.windows.encoding import EventEncoding, extent
 from patchloom.windows.layout import WindowLayout, WindowLength, WindowOptions
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from patchloom.nn.networks.event_model import EventTransformer
+    from patchloom.nn.tokenizers.events import BinTokenizer, EventTokenizer
+    from patchloom.training.loop import Plan
 
 _BINS = 12  # in a window
 _BATCH_TOKENS = 2**13
@@ -99,19 +103,27 @@ class BinLayout(WindowLayout, frozen=True, kw_only=True, tag="bins"):
         return f"window {duration}: {tokens or f'{self.window} bins'} as tokens"
 
     def tokenizer(self) -> BinTokenizer | EventTokenizer:
+        from patchloom.nn.tokenizers.events import BinTokenizer
+
         return BinTokenizer(len(self.schema.channels), self.window, self.architecture.width)
 
     def build(self, outputs: int) -> EventTransformer:
+        from patchloom.nn.networks.event_model import EventTransformer
+
         sizes = self.architecture
         return EventTransformer(self.tokenizer(), outputs, sizes.width, sizes.depth, sizes.heads)
 
     def schedule(self, options: WindowOptions, count: int) -> tuple[Plan, int]:
+        from patchloom.training.loop import Plan
+
         steps = options.training_steps(np.clip(count / 8, self.least_steps, 3000))
         return Plan(steps, 2e-3 * (64 / self.architecture.width) ** 0.5, weight_decay=0.2), self.batch
 
     def draw(
         self, windows: Windows, index: np.ndarray, augmentation: Augmentation, random: np.random.Generator
     ) -> Tensor:
+        import torch
+
         return self.scaling(torch.device("cpu"))(torch.from_numpy(windows.take(index)))
 
 
@@ -136,17 +148,25 @@ class EventLayout(BinLayout, frozen=True, kw_only=True, tag="events"):
         return super().describe(f"up to {self.max_tokens:,} events")
 
     def tokenizer(self) -> EventTokenizer:
+        from patchloom.nn.tokenizers.events import EventTokenizer
+
         return EventTokenizer(len(self.encoding.sources), self.encoding.most_features, self.architecture.width)
 
     def draw(
         self, windows: Windows, index: np.ndarray, augmentation: Augmentation, random: np.random.Generator
     ) -> Tensor:
+        import torch
+
         # A quarter of the events trains faster, and varies the cases.
         return torch.from_numpy(windows.take_events(index, -(-self.max_tokens // 4), random))
 
     def run(
-        self, function: Callable[..., Tensor], windows: Windows, device: torch.device, *extras: np.ndarray
+        self, function: Callable[..., Tensor], windows: Windows, device: torch.device | str, *extras: np.ndarray
     ) -> np.ndarray:
+        import torch
+
+        from patchloom.devices import few_threads
+
         counts, budget = windows.event_counts(), self.max_tokens
         if over := int((counts > budget).sum()):
             note(

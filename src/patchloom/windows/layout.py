@@ -1,13 +1,13 @@
 """What a layout of windows does, whether its tokens are patches, bins or events."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from patchloom.data.lengths import Length
 from patchloom.data.shaft import Shaft
@@ -15,13 +15,16 @@ from patchloom.data.windows import Corpus, Windows
 from patchloom.errors import InputError
 from patchloom.models.layout import Layout
 from patchloom.models.options import SensorOptions
-from patchloom.nn.networks.event_model import EventTransformer
-from patchloom.nn.networks.window_model import WindowTransformer
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.training.augment import Augmentation
-from patchloom.training.loop import Plan
 
-WindowNetwork = WindowTransformer | EventTransformer
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from patchloom.nn.networks.event_model import EventTransformer
+    from patchloom.nn.networks.window_model import WindowTransformer
+    from patchloom.training.loop import Plan
 
 
 @dataclass(eq=False, repr=False)
@@ -75,7 +78,7 @@ class WindowLayout(Layout, frozen=True, kw_only=True):
         """Whether every recording fits in one window."""
         raise NotImplementedError
 
-    def build(self, outputs: int) -> WindowNetwork:
+    def build(self, outputs: int) -> WindowTransformer | EventTransformer:
         raise NotImplementedError
 
     def schedule(self, options: WindowOptions, count: int) -> tuple[Plan, int]:
@@ -105,13 +108,15 @@ class WindowLayout(Layout, frozen=True, kw_only=True):
         spans = (data.segments["end"] - data.segments["start"]).to_numpy() / rows_per_sample
         return int(((spans - self.window).clip(min=0) // self.hop + 1).sum())
 
-    def scaling(self, device: torch.device) -> Callable[[Tensor], Tensor]:
+    def scaling(self, device: torch.device | str) -> Callable[[Tensor], Tensor]:
         """From float64 samples in the user's units to the network's input."""
+        import torch
+
         mean, scale = torch.tensor(np.array([self.schema.mean, self.schema.scale]), device=device).unsqueeze(-1)
         return lambda x: (x - mean) / scale
 
     def run(
-        self, function: Callable[..., Tensor], windows: Windows, device: torch.device, *extras: np.ndarray
+        self, function: Callable[..., Tensor], windows: Windows, device: torch.device | str, *extras: np.ndarray
     ) -> np.ndarray:
         """`function` of the network's input for every window, and of its row of each extra."""
         scaled = self.scaling(device)

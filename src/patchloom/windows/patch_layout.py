@@ -1,25 +1,30 @@
 """The layout for evenly spaced samples, whose tokens are patches."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from msgspec import structs
-from torch import Tensor
 
 from patchloom.data.schema import Schema, common_rate, commonest_channels
 from patchloom.data.windows import Windows
 from patchloom.errors import InputError, check_memory
 from patchloom.features.periods import dominant_periods, patch_for
-from patchloom.nn.networks.window_model import WindowTransformer
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.speed import find_speed_channel
 from patchloom.training.augment import Augmentation, draw
-from patchloom.training.loop import Plan
 from patchloom.windows.layout import WindowLayout, WindowLength, WindowOptions
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from patchloom.nn.networks.window_model import WindowTransformer
+    from patchloom.training.loop import Plan
 
 _LEARNING_RATE = 6e-3  # at a width of 64
 _TURNS = 20  # of the shaft, in an automatic window
@@ -86,10 +91,14 @@ class PatchLayout(WindowLayout, frozen=True, kw_only=True, tag="patches"):
         return f"{self.describe_lengths(window=self.window, hop=self.hop)}: {self.tokens} tokens"
 
     def build(self, outputs: int) -> WindowTransformer:
+        from patchloom.nn.networks.window_model import WindowTransformer
+
         channels, arguments = len(self.schema.channels), self.architecture.arguments()
         return WindowTransformer(channels, self.window, outputs, thinning=self.thinning, **arguments)
 
     def schedule(self, options: WindowOptions, count: int) -> tuple[Plan, int]:
+        from patchloom.training.loop import Plan
+
         sizes, channels = self.architecture, len(self.schema.channels)
         tokens = sizes.tokens(self.window) * (1 if sizes.mix_channels else channels)
         batch = int(np.clip(min(2**17 // (self.window * channels), 2**13 // tokens), 8, 96 if count > 1000 else 32))
@@ -100,6 +109,8 @@ class PatchLayout(WindowLayout, frozen=True, kw_only=True, tag="patches"):
     def draw(
         self, windows: Windows, index: np.ndarray, augmentation: Augmentation, random: np.random.Generator
     ) -> Tensor:
+        import torch
+
         # A causal model learns to answer both from a cold start and with earlier samples in view.
         if self.history and random.random() >= 0.3:
             lead = max(0, min(self.history, int((windows.high - windows.low).max()) - self.window))
@@ -113,7 +124,7 @@ class PatchLayout(WindowLayout, frozen=True, kw_only=True, tag="patches"):
         return self.history and self.history + -(self.window + self.history) % self.architecture.stride
 
     def run(
-        self, function: Callable[..., Tensor], windows: Windows, device: torch.device, *extras: np.ndarray
+        self, function: Callable[..., Tensor], windows: Windows, device: torch.device | str, *extras: np.ndarray
     ) -> np.ndarray:
         return super().run(function, windows.with_lead(self.lead) if self.lead else windows, device, *extras)
 

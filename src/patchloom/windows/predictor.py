@@ -1,40 +1,39 @@
 """A fitted model of windows: from recordings to windows, and from their answers back to cases and rows."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from patchloom.data.labels import label_key
 from patchloom.data.recording import Recording
 from patchloom.data.shaft import Shaft
 from patchloom.data.windows import Windows
-from patchloom.devices import few_threads
 from patchloom.feedback import note
-from patchloom.members.blend import Blend
-from patchloom.members.member import TRANSFORMER
+from patchloom.members.names import TRANSFORMER
 from patchloom.models.predictor import FittedState, Predictor
 from patchloom.reading.labelled.dataset import Dataset
-from patchloom.runtime.scanning import Columns, Memory, Scanner, ScanPlan, moving_count
+from patchloom.runtime.memory import Memory
+from patchloom.runtime.scanning import Columns, Scanner, ScanPlan, moving_count
+from patchloom.runtime.steps import StepFunction, graph_step, step_trace, torch_step
 from patchloom.scoring.occlusion import SensorExplanation, Spectrum, occlude, windows_to_explain
 from patchloom.windows.event_layouts import BinLayout, EventLayout
-from patchloom.windows.familiarity import Familiarity
-from patchloom.windows.layout import WindowNetwork
-from patchloom.windows.members.base import WindowMember
-from patchloom.windows.members.envelope import ORDERS, BearingPeaks, Envelope
-from patchloom.windows.members.ridge import KernelRidge
-from patchloom.windows.members.transformer import Transformer
-from patchloom.windows.members.trees import SummaryTrees
 from patchloom.windows.patch_layout import PatchLayout
 from patchloom.windows.targets import Target, mean_per_case
 
-# The transformer comes first.
-MEMBERS: list[type[WindowMember]] = [Transformer, KernelRidge, SummaryTrees, Envelope, BearingPeaks]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from patchloom.members.blend import Blend
+    from patchloom.nn.cache import Cache
+    from patchloom.runtime.tracing import Trace
+    from patchloom.windows.members.base import WindowMember, WindowNetwork
+
 FAMILIARITY = "familiarity"  # the name under which that module is saved beside the members
 
 
@@ -51,9 +50,13 @@ class WindowState(FittedState, frozen=True, kw_only=True):
     per_instant: bool = False  # y had a label for each row of a table
 
 
-class WindowPredictor(Predictor[WindowState, Blend[WindowMember]]):
+class WindowPredictor(Predictor[WindowState, "Blend[WindowMember]"]):
     @classmethod
     def build(cls, state: WindowState) -> Blend[WindowMember]:
+        from patchloom.members.blend import Blend
+        from patchloom.windows.familiarity import Familiarity
+        from patchloom.windows.members.catalogue import MEMBERS
+
         blend = Blend.empty(MEMBERS, state.members, state.layout, state.target.outputs)
         if state.judges_familiarity:
             blend[FAMILIARITY] = Familiarity(state.layout)
@@ -62,10 +65,14 @@ class WindowPredictor(Predictor[WindowState, Blend[WindowMember]]):
     @property
     def transformer(self) -> WindowNetwork | None:
         member = self.network.members.get(TRANSFORMER)
-        return None if member is None else cast(Transformer, member).network
+        return None if member is None else cast("WindowNetwork", member.network)
 
     def blended(self, output_of: Callable[[WindowMember], Tensor], shaft: Tensor) -> Tensor:
         """The blend's outputs. A type of bearing that was not in training is left to the member for geometry."""
+        import torch
+
+        from patchloom.windows.members.envelope import BearingPeaks
+
         outputs = self.network.combine(output_of)
         if (carrier := self.network.members.get(BearingPeaks.name)) is None:
             return outputs
@@ -75,10 +82,58 @@ class WindowPredictor(Predictor[WindowState, Blend[WindowMember]]):
 
     def answers(self, windows: Windows) -> np.ndarray:
         """For each window, its probabilities or its value: (windows, outputs)."""
-        return self.compared(windows, ())[:, 0]
+        return self.judged(windows, judge=False)[0]
+
+    def judged(self, windows: Windows, judge: bool = True) -> tuple[np.ndarray, Columns]:
+        """The `answers`, and the column `unfamiliar` if the model can tell. A window with no data is unfamiliar too."""
+        layout, judge = self.state.layout, judge and self.state.judges_familiarity
+        if isinstance(layout, PatchLayout) and (graph := self.graph("windows")) is not None:
+            answers, *far = layout.apply_graph(graph, windows.with_lead(layout.lead), layout.shafts(windows))
+        else:
+            answers = self.compared(windows, ())[:, 0]
+            far = [layout.run(self.network[FAMILIARITY], windows, self.device)] if judge else []
+        return answers, {"unfamiliar": far[0] | (windows.share_present() == 0)} if judge else {}
+
+    def traces(self) -> dict[str, Callable[[], Trace]]:
+        return {"windows": self._windows_trace} | ({"step": self._step_trace} if self.state.layout.history else {})
+
+    def _windows_trace(self) -> Trace:
+        from patchloom.runtime.tracing import Trace, batches
+
+        layout, network = self.regular_layout("be compiled"), self.network
+        network.require("streams"), network.require("exports")  # type: ignore[func-returns-value]
+        scaled, finish = layout.scaling("cpu"), self.state.target.finishing("cpu")
+
+        def answer(samples: Tensor, shaft: Tensor) -> tuple[Tensor, ...]:
+            x = scaled(samples)
+            answers = finish(self.blended(cache(lambda member: member.output(x, shaft)), shaft))
+            return (answers, network[FAMILIARITY](x)) if self.state.judges_familiarity else (answers,)
+
+        examples = batches(
+            samples=layout.examples(layout.window + layout.lead), shaft=np.tile(layout.shaft, (3, 1)) * 1.0
+        )
+        return Trace(network, answer, examples, ["answers", "unfamiliar"][: 1 + self.state.judges_familiarity])
+
+    def _step_function(self) -> StepFunction:
+        """For a causal model, the answer at each token."""
+        transformer: Any = self.transformer
+        scaled, finish = self.state.layout.scaling(self.device), self.state.target.finishing(self.device)
+
+        def answer(samples: Tensor, remembered: Cache) -> Tensor:
+            outputs = transformer.head(transformer.embed_steps(scaled(samples), remembered))
+            return finish(outputs.flatten(0, 1)).unflatten(0, outputs.shape[:2])
+
+        return answer
+
+    def _step_trace(self) -> Trace:
+        schema, sizes = self.state.layout.schema, self.state.layout.architecture
+        usual = np.array([schema.mean, schema.scale])
+        return step_trace(self.network, self._step_function(), usual, sizes.stride, sizes.band or 1)
 
     def compared(self, windows: Windows, names: Sequence[str]) -> np.ndarray:
         """The answers of the blend, and then of each of these members alone: (windows, 1 + members, outputs)."""
+        import torch
+
         layout, device, members = self.state.layout, self.device, self.network.members
         finish = self.state.target.finishing(device)
 
@@ -96,13 +151,6 @@ class WindowPredictor(Predictor[WindowState, Blend[WindowMember]]):
                 f"the speed is taken as {self.state.layout.shaft.rpm:,.0f} rpm, though it varied in training; give rpm"
             )
 
-    def unfamiliar(self, windows: Windows) -> Columns:
-        """The column of that name, if the model can tell. A window with no data is unfamiliar too."""
-        if not self.state.judges_familiarity:
-            return {}
-        far = self.state.layout.run(self.network[FAMILIARITY], windows, self.device)
-        return {"unfamiliar": far | (windows.share_present() == 0)}
-
     @property
     def embedded(self) -> list[WindowMember]:
         """The members that make up the embedding."""
@@ -110,15 +158,23 @@ class WindowPredictor(Predictor[WindowState, Blend[WindowMember]]):
         return [member for name, member in members if self.state.members[name].weight or name == TRANSFORMER]
 
     def embeddings(self, windows: Windows) -> np.ndarray:
+        _ = self.network  # an exported file is refused before torch is asked for
+        import torch
+
         def embed(x: Tensor, shaft: Tensor) -> Tensor:
             return torch.cat([member.embed(x, shaft) for member in self.embedded], 1)
 
         return self.state.layout.run(embed, windows, self.device, self.state.layout.shafts(windows))
 
     def per_case(self, windows: Windows, embed: bool = False) -> np.ndarray:
-        if embed:
-            return mean_per_case(self.embeddings(windows), windows).astype(np.float32)
-        return self.state.target.per_case(self.answers(windows), windows)
+        return self._per_case(self.embeddings(windows) if embed else self.answers(windows), windows, embed)
+
+    def _per_case(self, results: np.ndarray, windows: Windows, embed: bool) -> np.ndarray:
+        return (
+            mean_per_case(results, windows).astype(np.float32)
+            if embed
+            else self.state.target.per_case(results, windows)
+        )
 
     def table(self, data: Dataset, per_window: bool, embed: bool = False) -> pd.DataFrame:
         """`path`, `start`, `end` and the answer or the embedding, for each case or for each of its windows."""
@@ -134,15 +190,16 @@ class WindowPredictor(Predictor[WindowState, Blend[WindowMember]]):
         windows = layout.windows(corpus, data.segments)
         self.note_assumed_speed(data.recordings)
         source, present = data.segments["recording"].to_numpy(), windows.share_present() > 0
+        results, judged = (self.embeddings(windows), {}) if embed else self.judged(windows)
         if per_window:
-            results, source = self.embeddings(windows) if embed else self.answers(windows), source[windows.case]
+            source = source[windows.case]
             start, end = np.maximum(windows.start, windows.low), np.minimum(windows.start + layout.window, windows.high)
         else:
-            results, present = self.per_case(windows, embed), np.bincount(windows.case, present) > 0
+            results, present = self._per_case(results, windows, embed), np.bincount(windows.case, present) > 0
             start, end = corpus.spans(data.segments)
         columns = _where({"embedding": list(results)} if embed else self.state.target.columns(results), present)
         flags: Columns = {"warming_up": windows.warming_up()} if per_window and not embed else {}
-        for name, flag in ({} if embed else self.unfamiliar(windows)).items():
+        for name, flag in judged.items():
             flags[name] = flag if per_window else mean_per_case(flag[:, None], windows)[:, 0] > 0.5
         table = pd.concat([corpus.locate(source, start, end), pd.DataFrame(columns | flags)], axis=1)
         return self._with_groups(table, data, windows.case if per_window else np.arange(len(table)))
@@ -159,37 +216,36 @@ class WindowPredictor(Predictor[WindowState, Blend[WindowMember]]):
         return cast(PatchLayout, self.state.layout)
 
     def scan_plan(self) -> ScanPlan:
-        layout, device = self.regular_layout("run on a stream, or on a file in pieces"), self.device
-        self.network.require("streams")
+        layout = self.regular_layout("run on a stream, or on a file in pieces")
+        if self.graph("windows") is None:
+            self.network.require("streams")
         self.note_assumed_speed([])
         window, hop, patch, stride = layout.window, layout.hop, layout.architecture.patch, layout.architecture.stride
-        scaled, finish = layout.scaling(device), self.state.target.finishing(device)
-        transformer: Any = self.transformer
 
         def columns(answers: np.ndarray, present: np.ndarray, warming_up: np.ndarray) -> Columns:
             return _where(self.state.target.columns(answers), present.ravel()) | {"warming_up": warming_up.ravel()}
 
         def by_window(samples: np.ndarray, count: int, memory: Memory) -> Columns:
             windows = Windows.along(samples, window + layout.lead, count).with_lead(-layout.lead)
-            answered = columns(self.answers(windows), windows.share_present() > 0, windows.warming_up())
-            return answered | self.unfamiliar(windows)
+            answers, judged = self.judged(windows)
+            return columns(answers, windows.share_present() > 0, windows.warming_up()) | judged
 
         def by_token(samples: np.ndarray, count: int, memory: Memory) -> Columns:
-            ends, tokens = slice(hop // stride - 1, None, hop // stride), transformer.count
-            with torch.inference_mode(), few_threads():
-                x = scaled(torch.from_numpy(np.array(samples, np.float64, order="C")).to(device))
-                answers = finish(transformer.head(transformer.embed_steps(x, memory.cache)[:, ends].flatten(0, 1)))
+            ends, tokens = slice(hop // stride - 1, None, hop // stride), layout.tokens
+            answers = np.concatenate(step(samples, memory)[:, ends])
             filled = ~np.isnan(samples).all(1).reshape(len(samples), -1, stride).all(-1)
             recent = memory.with_past("filled", filled, tokens - 1)
             older = moving_count(recent, -(-tokens // 2))[:, : filled.shape[1]]
-            return columns(answers.cpu().numpy(), moving_count(recent, tokens)[:, ends] > 0, older[:, ends] == 0)
+            return columns(answers, moving_count(recent, tokens)[:, ends] > 0, older[:, ends] == 0)
 
         batch = max(1, 2**18 // (max(hop, patch * hop // stride) * len(layout.schema.channels)))
         shared: dict[str, Any] = {"watch": layout.watch(), "whole_window": (by_window, window + layout.lead)}
         if not layout.history:
-            return ScanPlan(by_window, window, hop, window, window, batch, device, **shared)
+            return ScanPlan(by_window, window, hop, window, window, batch, **shared)
         longest_gap = max(window, layout.history) + patch + hop
-        return ScanPlan(by_token, hop, hop, window, longest_gap, batch, device, causal=True, **shared)
+        graph = self.graph("step")
+        step = graph_step(graph, None) if graph else torch_step(self._step_function(), self.device, None)
+        return ScanPlan(by_token, hop, hop, window, longest_gap, batch, causal=True, joins=bool(graph), **shared)
 
     def explain(self, data: Dataset, label: Any) -> SensorExplanation:
         layout = self.regular_layout("be explained")
@@ -206,6 +262,12 @@ class WindowPredictor(Predictor[WindowState, Blend[WindowMember]]):
 
     def _spectrum(self, window: Windows, output: int) -> Spectrum | None:
         """The envelope spectrum of the channel whose orders spoke most for the answer."""
+        if self.weights.is_exported:
+            return None
+        import torch
+
+        from patchloom.windows.members.envelope import ORDERS, Envelope
+
         layout, member = self.state.layout, self.network.members.get(Envelope.name)
         if not isinstance(member, Envelope):
             return None

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from patchloom.devices import resolve_device
 from patchloom.errors import InputError
-from patchloom.members.blend import Blend, Contribution
+from patchloom.members.blend import Blend
+from patchloom.members.names import Contribution
 from patchloom.models.predictor import remember
 from patchloom.nn.networks.window_model import WindowTransformer
 from patchloom.nn.norms import LIMIT, RevIN
@@ -16,6 +17,7 @@ from patchloom.nn.tokenizers.features import describe_patches, patch_features
 from patchloom.nn.tokenizers.signal import cut
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.labelled.datasets import as_dataset
+from patchloom.runtime.weights import Weights
 from patchloom.scoring.evaluation import Evaluation, trained_on_note
 from patchloom.store.configs import AdaptiveConfig, tokenizer_config
 from patchloom.training.augment import SENSOR_VARIATION
@@ -80,7 +82,7 @@ class Pretrainer(WindowModel):
             blend = Blend[WindowMember]([member], {member.name: Contribution(1.0)}).eval()
             seen = remember(layout, corpus.signals, earlier)
             state = WindowState(blend.contributions, seen, data.read_options, layout=layout, groups=[], target=target)
-            self.predictor_ = WindowPredictor(state, blend)
+            self.predictor_ = WindowPredictor(state, Weights(blend))
         return self
 
     @torch.no_grad()

@@ -1,9 +1,11 @@
 """What the classifier and the regressor share: fitting members on labelled windows, and answering for cases."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -11,9 +13,6 @@ from msgspec import structs
 
 from patchloom.data.labels import label_key
 from patchloom.data.lengths import Length
-from patchloom.devices import resolve_device
-from patchloom.members.blend import fit_blend, refit_blend
-from patchloom.members.member import choose_members
 from patchloom.models.options import SensorOptions
 from patchloom.models.predictor import remember
 from patchloom.reading.labelled.dataset import Dataset
@@ -21,17 +20,19 @@ from patchloom.reading.labelled.datasets import as_dataset, has_a_case_per_row
 from patchloom.reading.labelled.screening import screened
 from patchloom.reading.speed import speed_in_rpm
 from patchloom.reading.table import is_table
+from patchloom.runtime.weights import Weights
 from patchloom.scoring.splits import Split, hold_out
-from patchloom.training.loop import Run
 from patchloom.windows.encoding import are_sparse
 from patchloom.windows.estimator import TrainingWindows, WindowModel
 from patchloom.windows.event_layouts import BinLayout, EventLayout
-from patchloom.windows.familiarity import Familiarity
 from patchloom.windows.layout import WindowLayout
-from patchloom.windows.members.base import WindowMember, WindowTask
 from patchloom.windows.patch_layout import PatchLayout
-from patchloom.windows.predictor import FAMILIARITY, MEMBERS, WindowPredictor
+from patchloom.windows.predictor import FAMILIARITY, WindowPredictor
 from patchloom.windows.targets import Examples, Target
+
+if TYPE_CHECKING:
+    from patchloom.training.loop import Run
+    from patchloom.windows.members.base import WindowMember, WindowTask
 
 _EVENT_LAYOUTS: dict[Any, type[WindowLayout]] = {"bins": BinLayout, "events": EventLayout}
 _VALIDATION_PARTS, _MOST_VALIDATED = 5, 2000  # windows
@@ -78,6 +79,12 @@ class SupervisedModel(WindowModel):
 
         Cases are a (cases, channels, time) array, or a list of recordings, tables or (channels, time) arrays.
         """
+        # Imported here, since a model that is only loaded runs without torch.
+        from patchloom.members.blend import fit_blend, refit_blend
+        from patchloom.members.member import choose_members
+        from patchloom.windows.familiarity import Familiarity
+        from patchloom.windows.members.catalogue import MEMBERS
+
         with self._fitting() as run:
             data, earlier = self.training_data(X, y, groups), self.earlier()
             cut = self._training_windows(data, earlier)
@@ -101,11 +108,14 @@ class SupervisedModel(WindowModel):
             if y is not None and len(getattr(X, "shape", ())) > 1:
                 fields |= {"features": X.shape[1], "per_instant": is_table(X) and not has_a_case_per_row(X, y)}
             state = self._state_type(blend.contributions, seen, data.read_options, layout=layout, **fields)
-            self.predictor_ = self._predictor_type(state, blend)
+            self.predictor_ = self._predictor_type(state, Weights(blend))
         return self
 
     def _task(self, data: Dataset, cut: TrainingWindows, earlier: WindowPredictor | None, run: Run) -> WindowTask:
         """The validation part is held out as the final score's data is."""
+        from patchloom.devices import resolve_device
+        from patchloom.windows.members.base import WindowTask
+
         layout, target = cut.layout, self._target(data, cut)
 
         def examples(segments: pd.DataFrame, hop: int = layout.hop) -> Examples:
@@ -131,27 +141,6 @@ class SupervisedModel(WindowModel):
         sizes = independent, denser, layout.count_windows(data.whole or data)
         device = resolve_device(self.device)
         return WindowTask(self, layout, target, everything, training, validation, *sizes, start, run, device)
-
-    def _answers(self, X: Any, y: Any = None) -> np.ndarray:
-        """For each case; or for each row of a table, if that is what the labels `y` were or are given for."""
-        predictor = self._fitted
-        per_row = is_table(X) and not self._has_a_case_per_row(X)
-        if per_row and (predictor.state.per_instant if y is None else len(y) == len(X) > 1):
-            return self._per_instant(X)
-        return predictor.per_case(self._case_windows(X))
-
-    def _per_instant(self, table: Any) -> np.ndarray:
-        """Each row takes the answer of the window that is nearest to it."""
-        predictor, layout = self.predictor_, self.predictor_.state.layout
-        data = as_dataset(table, np.arange(len(table)), **predictor.reading())  # each row is a case with its number
-        corpus, source = layout.corpus(data.recordings), data.segments["recording"].to_numpy()
-        windows = layout.windows(corpus, Dataset(data.recordings).segments)
-        marks = windows.start + predictor.state.target.place(layout.window)
-        nearest = np.searchsorted((marks[1:] + marks[:-1]) / 2, corpus.spans(data.segments)[0])
-        first, after = (np.searchsorted(windows.case, source, side) for side in ("left", "right"))
-        rows = pd.Series(nearest.clip(first, after - 1), data.labels)
-        rows = rows.reindex(range(len(table))).ffill().bfill()  # rows that reading left out take a neighbour's answer
-        return predictor.answers(windows)[rows.to_numpy(np.int64)]
 
 
 def _most_evidence(split: Split, of_bearings: bool) -> float:

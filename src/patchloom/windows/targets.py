@@ -1,26 +1,31 @@
 """What a model of windows predicts, and how that is trained for, calibrated and scored."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
 import pandas as pd
 from msgspec import Struct
-from torch import Tensor, nn
 
 from patchloom.data.windows import Windows
 from patchloom.errors import InputError
-from patchloom.members.losses import Loss
 from patchloom.scoring.evaluation import Evaluation
 from patchloom.training.augment import Augmentation
 from patchloom.windows.layout import WindowLayout
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from patchloom.members.losses import Loss
 
 
 class Examples(NamedTuple):
     windows: Windows
     targets: np.ndarray  # class numbers, or standardised values
 
-    def take(self, index: np.ndarray | slice) -> "Examples":
+    def take(self, index: np.ndarray | slice) -> Examples:
         return Examples(self.windows[index], self.targets[index])
 
 

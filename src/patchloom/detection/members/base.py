@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from patchloom.runtime.scanning import Memory
+from patchloom.runtime.memory import Memory
+from patchloom.runtime.sessions import Session
 
 EDGE_SCORE = 3.0  # -ln of the 5% of normal values that lie beyond the edge
 GAUSSIAN_EDGE, GAUSSIAN_TAIL = 1.96, 1 / 5.2  # the edge in standard deviations; the mean excess beyond it, in edges
@@ -21,6 +22,7 @@ class Steps:
     samples: np.ndarray  # (streams, channels, steps · stride), scaled as the network's input is
     stride: int
     wall: np.ndarray | None = None  # for each step, seconds since a Monday began, by the wall clock
+    graph: Session | None = None  # that measures bursts, where they are not measured in torch
 
     def __len__(self) -> int:
         return self.samples.shape[-1] // self.stride

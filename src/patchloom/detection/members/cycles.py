@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from patchloom.data.lengths import SECONDS
 from patchloom.detection.members.base import FOLDS, Evidence, Scale, Steps, blocks, cross_validated, moving_mean, recent
 from patchloom.features.seasons import likely_seasons
-from patchloom.runtime.scanning import Memory
+from patchloom.runtime.memory import Memory
 
 _DAY = SECONDS["d"]
 _KINDS_OF_DAY = ([0] * 7, [0] * 5 + [1] * 2, list(range(7)))  # all alike, working days and weekends, or each its own

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from patchloom.detection.members.base import Evidence, Scale, Steps, blocks, cross_validated, moving_mean, recent
-from patchloom.runtime.scanning import Memory
+from patchloom.runtime.memory import Memory
 
 MOST_FEATURES = 2048
 _SPAN = 8  # rows that the statistics are averaged over

@@ -1,18 +1,22 @@
 """Short bursts of vibration that are taken minutes apart. Each is one step, and is scored whole."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
 
 from patchloom.data.recording import Recording
+from patchloom.data.shaft import FORMS
 from patchloom.detection.members.base import Evidence, Scale, Steps, blocks
-from patchloom.features.spectra import FORMS, band_powers, centred, order_spectra
-from patchloom.runtime.scanning import Memory
+from patchloom.runtime.memory import Memory
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 LEAST_BURSTS = 12
 _SHORTEST, _LONGEST = 128, 2**18  # samples
@@ -98,22 +102,38 @@ def _band_count(length: int) -> int:
     return int(np.clip(length // 32, 1, _BANDS))
 
 
+def burst_measures(bursts: Tensor) -> tuple[Tensor]:
+    """From (bursts, 1, length) to (bursts, 1, measures): logarithms of amplitudes."""
+    import torch
+
+    from patchloom.features.spectra import band_powers, centred, order_spectra
+
+    x = centred(bursts).double()
+    power = x.square().mean(-1, keepdim=True) + 1e-12
+    kurtosis = x.pow(4).mean(-1, keepdim=True) / power.square()
+    # A fault's impacts come at one rate, which shows as a peak in an envelope's spectrum.
+    envelopes = order_spectra(x.float(), torch.ones_like(x[:, 0, :1]))[0][:, :, 1:]
+    envelopes = envelopes[..., 4 : int(envelopes.shape[-1]) // 4]
+    median = envelopes.topk(int(envelopes.shape[-1]) // 2 + 1, sorted=False).values.amin(-1)  # ONNX has no median
+    peaks = envelopes.topk(3).values.mean(-1) / (median + 1e-12)
+    bands = band_powers(x.float(), _band_count(int(x.shape[-1])))
+    return (torch.cat([power.log() / 2, (kurtosis + 1).log() / 2, (peaks + 1).log().double(), bands.double() / 2], -1),)
+
+
 def _measures(steps: Steps) -> np.ndarray:
-    """(streams, channels, measures, steps). All but the first are logarithms of amplitudes."""
-    streams, channels = steps.samples.shape[:2]
-    bursts = torch.from_numpy(steps.samples.reshape(-1, 1, steps.stride))
-    parts = []
-    for batch in bursts.split(max(1, 2**19 // steps.stride)):
-        x = centred(batch).double()
-        power = x.square().mean(-1, keepdim=True) + 1e-12
-        kurtosis = x.pow(4).mean(-1, keepdim=True) / power.square()
-        # A fault's impacts come at one rate, which shows as a peak in an envelope's spectrum.
-        envelopes = order_spectra(x.float(), torch.ones(len(x), 1))[0][:, :, 1:]
-        envelopes = envelopes[..., 4 : envelopes.shape[-1] // 4]
-        peaks = envelopes.topk(3).values.mean(-1) / (envelopes.median(-1).values + 1e-12)
-        bands = band_powers(x.float(), _band_count(steps.stride))
-        parts.append(torch.cat([power.log() / 2, (kurtosis + 1).log() / 2, (peaks + 1).log(), bands / 2], -1))
-    measures = torch.cat(parts).numpy().reshape(streams, channels, len(steps), -1).transpose(0, 1, 3, 2)
+    """(streams, channels, measures, steps): the mean, and then the `burst_measures`."""
+
+    def measured(bursts: np.ndarray) -> np.ndarray:
+        if steps.graph is not None:
+            return steps.graph({"samples": bursts})[0]
+        import torch
+
+        return burst_measures(torch.from_numpy(bursts))[0].numpy()
+
+    (streams, channels, _), size = steps.samples.shape, max(1, 2**19 // steps.stride)
+    bursts = steps.samples.reshape(-1, 1, steps.stride)
+    measures = np.concatenate([measured(bursts[first : first + size]) for first in range(0, len(bursts), size)])
+    measures = measures.reshape(streams, channels, len(steps), -1).transpose(0, 1, 3, 2)
     mean = steps.features[:, :channels, None]
     is_whole = (~np.isnan(steps.samples)).reshape(streams, channels, 1, len(steps), -1).mean(-1) > 0.9
     return np.where(is_whole, np.concatenate([mean, measures], 2), np.nan)

@@ -11,7 +11,7 @@ from patchloom.detection.members.cycles import Calendar, Rhythm
 from patchloom.detection.members.relations import MOST_FEATURES, Relations
 from patchloom.detection.members.snapshots import Snapshot
 from patchloom.errors import InputError
-from patchloom.runtime.scanning import Memory
+from patchloom.runtime.memory import Memory
 
 RELATION, CYCLE, SNAPSHOT = "relation", "cycle", "snapshot"
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from patchloom.data.resampling import held
+
+_LIMIT = 50.0  # standard deviations, so that a wild value stays finite
 _DELAYS = [(1, 1), (2, 2), (3, 6), (7, 22)]  # the nearest and the furthest sample of each delayed mean
 _KNOTS = [0.15, 0.4, 0.6, 0.85]  # quantiles
 
@@ -27,12 +30,9 @@ class Effects:
 
     def features(self, known: np.ndarray, calendar: np.ndarray) -> np.ndarray:
         """(..., features, time), from standardised (..., covariates, time) values and the calendar's features."""
-        import torch  # a pretrained model has no effects, and runs without it
-
-        from patchloom.nn.norms import LIMIT, hold_last, present
-
-        values = torch.tensor(known)
-        known = hold_last(values, present(values)).clamp(-LIMIT, LIMIT).numpy()
+        present = np.isfinite(known)
+        known = held(np.where(present, known, np.nan), np.zeros((*known.shape[:-1], 1), known.dtype))
+        known = known.clip(-_LIMIT, _LIMIT)
         reach, length = _DELAYS[-1][1] + 1, known.shape[-1]
         sums = np.concatenate([known[..., :1].repeat(reach, -1), known], -1).cumsum(-1)
         delayed = [

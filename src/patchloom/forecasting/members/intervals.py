@@ -1,17 +1,19 @@
 """Quantiles of a forecast, from its past errors."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from scipy.special import ndtr, ndtri
 
 from patchloom.data.windows import Windows
+from patchloom.features.normal import ndtr, ndtri
 from patchloom.forecasting.layout import ForecastLayout
-from patchloom.forecasting.members.base import ForecastTask
-from patchloom.forecasting.members.network import ForecastNetwork
-from patchloom.nn.norms import RevIN
+
+if TYPE_CHECKING:
+    from patchloom.forecasting.members.base import ForecastTask
+    from patchloom.forecasting.members.network import ForecastNetwork
 
 _SCORES = np.linspace(-2.4, 2.4, 25)  # the normal scores of the levels that are kept
 _MOST_KNOTS = 12
@@ -42,20 +44,21 @@ class Intervals:
         They are the context's standard deviation, its mean change over `lag` samples, how much more it changed lately,
         and how high the forecast lies: over zero, from the mean, and towards the side of the context's spikes.
         """
-        standard, (mean, std) = RevIN()(torch.tensor(contexts[:, : forecasts.shape[1], -layout.lags :]).double())
-        changes, unit = (
-            (standard[..., self.lag :] - standard[..., : -self.lag]).abs(),
-            torch.tensor(layout.target_scale),
-        )
-        change = changes.nanmean(-1, keepdim=True).nan_to_num(1) + 0.02
-        recent = changes[..., -max(8, layout.horizon, changes.shape[-1] // 8) :].nanmean(-1, keepdim=True) + 0.02
-        ahead, relative = torch.tensor(forecasts), std / unit[:, None]
-        grows = torch.tensor(np.isin(layout.roles.targets, layout.traits.never_negative))[:, None]
-        level = ((ahead.abs() / mean.abs() + 0.1) / 1.1).clamp(max=10).log() * grows
-        away, skew = ((ahead - mean) / std).clamp(-4, 4), standard.pow(3).nanmean(-1, keepdim=True).clamp(-1, 1)
-        others = (recent / change).log(), level, (0.5 + away.abs() / 2).log(), skew * away.clamp(-2, 2)
-        signs = relative.log(), (relative * change).log(), *(each.nan_to_num() for each in others)
-        return [sign.numpy() for sign in signs[: len(self.powers)]]
+        x = contexts[:, : forecasts.shape[1], -layout.lags :].astype(np.float64, order="C")
+        grows = np.isin(layout.roles.targets, layout.traits.never_negative)[:, None]
+        with np.errstate(all="ignore"):  # an empty or a constant context gives signs that are not finite
+            anchor = np.fmax.reduce(x, -1, keepdims=True)  # so that a constant's deviations are exactly zero
+            mean = anchor + _mean(x - anchor)
+            std = np.nan_to_num(np.sqrt(_mean(np.square(x - mean))))
+            standard = (x - mean) / np.where(std == 0, 1, std)
+            changes = np.abs(standard[..., self.lag :] - standard[..., : -self.lag])
+            change = np.nan_to_num(_mean(changes), nan=1) + 0.02
+            recent = _mean(changes[..., -max(8, layout.horizon, changes.shape[-1] // 8) :]) + 0.02
+            level = np.log(np.minimum((np.abs(forecasts / mean) + 0.1) / 1.1, 10)) * grows
+            away, skew = ((forecasts - mean) / std).clip(-4, 4), _mean(standard * standard * standard).clip(-1, 1)
+            others = np.log(recent / change), level, np.log(0.5 + np.abs(away) / 2), skew * away.clip(-2, 2)
+            relative = std / layout.target_scale[:, None]
+            return [np.log(relative), np.log(relative * change), *map(np.nan_to_num, others)][: len(self.powers)]
 
     def volatility(self, signs: list[np.ndarray]) -> np.ndarray:
         """A constant context has none."""
@@ -64,7 +67,7 @@ class Intervals:
             sum(power * np.where(varies, sign, 0) for power, sign in zip(self.powers, signs, strict=True))
         )
 
-    def measured(self, training: np.ndarray, validation: np.ndarray, trust: float, horizons: float) -> "Intervals":
+    def measured(self, training: np.ndarray, validation: np.ndarray, trust: float, horizons: float) -> Intervals:
         """From each part's errors over their volatility, (B, channels, horizon).
 
         A short validation part may be untypical, so it counts by `trust`, and the training part for the rest.
@@ -88,6 +91,14 @@ class Intervals:
         shape *= np.divide(scores, inside, out=np.ones_like(scores), where=inside != scores)  # past the last level kept
         size = np.array([np.interp(np.arange(horizon), self.knots, row) for row in self.size])
         return volatility[..., None] * size[..., None] * shape[:, None]
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    """Of those that are known, over the last axis, which is kept."""
+    mean = values.sum(-1, keepdims=True) / np.float64(values.shape[-1])
+    if not np.isnan(mean).any():
+        return mean
+    return np.nansum(values, -1, keepdims=True) / (~np.isnan(values)).sum(-1, keepdims=True)
 
 
 def measure_intervals(network: ForecastNetwork, task: ForecastTask, season: int) -> Intervals:

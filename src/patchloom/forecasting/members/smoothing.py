@@ -108,7 +108,7 @@ class Smoother(torch.nn.Module):
         """The season may add to the level or multiply it. A series above zero is also smoothed as its logarithm."""
         positive = ~(x <= 0).any(-1, keepdim=True)
         added, added_error = self._additive(x, logarithmic=False)
-        if not torch.compiler.is_compiling() and not positive.any():
+        if not torch.jit.is_tracing() and not positive.any():
             return added
         logarithm, error = self._additive(x.where(positive, 1).log(), logarithmic=True)
         share = (2 * (added_error - error)).sigmoid() * positive
@@ -188,7 +188,7 @@ class _Season(torch.nn.Module):
         whole = (present.to(x.dtype).mean(1) > 0.6).to(x.dtype)
         # A gap takes its shape from the cycle before, or else of the one after.
         later = hold_last(phases.flip(-1), present.flip(-1)).flip(-1)
-        cycles = hold_last(phases, present).where(present.cumsum(-1) > 0, later).transpose(1, 2) + centres
+        cycles = hold_last(phases, present).where(present.int().cumsum(-1) > 0, later).transpose(1, 2) + centres
         means, pairs = cycles.mean(-1), whole[:, 1:] * whole[:, :-1]
         rises, neighbours = (
             functional.pad(each, (1, 0)) + functional.pad(each, (0, 1))

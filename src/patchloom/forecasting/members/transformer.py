@@ -12,7 +12,7 @@ from patchloom.data.windows import Windows
 from patchloom.forecasting.layout import ForecastLayout
 from patchloom.forecasting.members.base import Batch, Contexts, ForecastMember, ForecastTask
 from patchloom.members.blend import weigh
-from patchloom.members.member import TRANSFORMER
+from patchloom.members.names import TRANSFORMER
 from patchloom.nn.networks.patchtst import PatchTST
 from patchloom.training.loop import Plan, train
 from patchloom.training.team import current_team, own_share

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from patchloom.errors import check_limit
 from patchloom.nn.cache import Cache, with_past
 from patchloom.nn.encoder import Encoder
+from patchloom.nn.fourier import rfft
 from patchloom.nn.norms import Moments, RunningNorm
 from patchloom.nn.positions import SensorPositions
 from patchloom.nn.tokenizers.kinds import fixed_patches
@@ -69,7 +70,7 @@ class NextPatchTransformer(nn.Module):
         values, mask, time = cut_causal(x, self.shape.patch, self.shape.stride, cache)
         standard, moments = self.norm(values, mask, cache)
         standard = standard.to(self.taper.dtype)
-        spectrum = torch.view_as_real(torch.fft.rfft(standard * self.taper)).flatten(-2)
+        spectrum = rfft(standard * self.taper).flatten(-2)
         log_power = (spectrum.square() @ self.bands).add_(1e-3).log_().mul_(0.5)
         summary = torch.cat([log_power, moments.share.to(log_power.dtype)], -1)
 

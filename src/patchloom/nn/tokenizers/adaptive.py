@@ -40,7 +40,7 @@ class AdaptiveTokenizer(nn.Module):
 
     def boundaries(self, x: Tensor) -> Tensor:
         """(B, C or 1, tokens + 1), in samples, from 0 to L."""
-        length, count, mask = x.shape[-1], self.count(x.shape[-1]), present(x)
+        length, count, mask = int(x.shape[-1]), self.count(int(x.shape[-1])), present(x)
         standard = hold_last(RevIN()(x)[0], mask).clamp(-LIMIT, LIMIT).to(self.geometry.weight.dtype)
         change = functional.pad((standard[..., 1:] - standard[..., :-1]).abs(), (1, 0))
         busy = change / (masked_mean(change, mask) + 1e-6) + 1e-3
@@ -57,7 +57,7 @@ class AdaptiveTokenizer(nn.Module):
         return functional.pad(functional.pad(inside, (1, 0)), (0, 1), value=length)
 
     def forward(self, x: Tensor, cache: None = None) -> Tokens:
-        bounds, mask, last = self.boundaries(x), present(x), x.shape[-1] - 1
+        bounds, mask, last = self.boundaries(x), present(x), int(x.shape[-1]) - 1
         start, size = bounds[..., :-1], bounds[..., 1:] - bounds[..., :-1]
         steps = (torch.arange(self.patch, device=x.device) + 0.5) / self.patch
         places = (start.unsqueeze(-1) + size.unsqueeze(-1) * steps - 0.5).flatten(-2).clamp(0, last)

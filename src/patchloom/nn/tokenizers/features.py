@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from patchloom.nn.cache import Cache
+from patchloom.nn.fourier import rfft
 from patchloom.nn.norms import LIMIT, RevIN, RunningNorm, masked_mean
 from patchloom.nn.tokenizers.kinds import any_patches, fixed_patches
 from patchloom.nn.tokenizers.signal import Patches, cut, cut_causal
@@ -48,7 +49,7 @@ class FeatureTokenizer(nn.Module):
         return Patches(both, None if mask is None else mask.repeat(1, 2, 1, 1), time)
 
     def forward(self, x: Tensor, cache: Cache | None = None) -> Tokens:
-        channels = x.shape[1]
+        channels = int(x.shape[1])
         values, mask, time = self._both(x, cache)
 
         def by_token(patches: Tensor) -> Tensor:
@@ -74,12 +75,12 @@ def patch_features(patch: int) -> int:
 
 def describe_patches(level: Tensor, standard: Tensor, mask: Tensor | None) -> Tensor:
     """The samples, mean, log std and log spectrum of (..., P) patches, which come as given and standardised."""
-    patch, mean = level.shape[-1], masked_mean(level, mask)
+    patch, mean = int(level.shape[-1]), masked_mean(level, mask)
     deviation = level - mean if mask is None else (level - mean) * mask
     log_std = (masked_mean(deviation.square(), mask) + 1e-6).log() / 4
     taper = torch.hann_window(patch + 2, dtype=level.dtype, device=level.device)[1:-1]
-    spectrum = torch.fft.rfft(deviation * taper)[..., 1:]
-    log_power = ((spectrum.real.square() + spectrum.imag.square()) / patch + 1e-4).log() / 4 + 1
+    spectrum = rfft(deviation * taper)[..., 1:, :].square()
+    log_power = ((spectrum[..., 0] + spectrum[..., 1]) / patch + 1e-4).log() / 4 + 1
     return torch.cat([standard / 2, mean, log_std, log_power], -1)
 
 

@@ -37,14 +37,14 @@ def cut(x: Tensor, patch: int, stride: int, pad: Pad) -> Patches:
 
 def cut_causal(x: Tensor, patch: int, stride: int, cache: Cache | None = None) -> Patches:
     """A patch for each whole stride, on a grid from the first sample. Each depends on its own samples alone."""
-    count, left_over = divmod(x.shape[-1], stride)
+    count, left_over = x.shape[-1] // stride, x.shape[-1] % stride
     if not count or (left_over and cache is not None):
         raise InputError(f"a causal model takes whole strides of {stride} samples, got {x.shape[-1]} samples")
     if patch > stride:
         x = with_past(cache, "overlap", x.unsqueeze(-1), patch - stride, torch.nan).squeeze(-1)
-    values = x.unfold(-1, patch, stride)
+    values = x.unflatten(-1, (count, stride)) if patch == stride and not left_over else x.unfold(-1, patch, stride)
     mask, done = present(values), 0 if cache is None else cache.steps
-    time = torch.arange((done + 1) * stride, (done + count + 1) * stride, stride, device=x.device)
+    time = (done + torch.arange(1, count + 1, device=x.device)) * stride
     return Patches(hold_last(values, mask), mask, time)
 
 

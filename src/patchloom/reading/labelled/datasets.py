@@ -1,7 +1,9 @@
 """`read_dataset`: labelled data in each of the layouts that it comes in."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -29,6 +31,8 @@ from patchloom.store.paths import PathLike, are_paths, class_folders, is_path
 
 Source: TypeAlias = PathLike | Sequence[PathLike] | pd.DataFrame
 _MANIFEST_COLUMNS = ("path", "start", "end", "at", "rate", *Shaft._fields)
+
+_alone = ContextVar("alone", default=False)
 
 
 class _Wanted(NamedTuple):
@@ -90,6 +94,16 @@ def _without_unlabelled(data: Dataset, background: Any) -> Dataset:
     if unlabelled.any():
         note(f"{unlabelled.sum():,} stretches have no label, and are left out; background gives them a class")
     return data.with_segments(data.segments[~unlabelled].assign(label=typed(data.segments["label"][~unlabelled])))
+
+
+@contextmanager
+def without_manifests() -> Iterator[None]:
+    """For files from others, which must not lead to the files of this machine."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 def read_cases(source: Source, group: str | None, **options: Any) -> Dataset:
@@ -208,6 +222,8 @@ def _of_file(file: Path, wanted: _Wanted, options: ReadOptions) -> Dataset:
     table = read_table(file, ["path", "start", "end", "at", *as_text])
     paths = find_column("path", table.names)
     if paths is not None and table.kinds[paths] == "O":
+        if _alone.get():
+            raise InputError(f"{file} is a manifest, which names other files; send each recording itself")
         return _of_manifest(file, table, wanted, options)
     return _of_table(table, wanted, options)
 

@@ -11,9 +11,13 @@ from torch import Tensor
 
 from patchloom.members.losses import Loss
 from patchloom.members.member import Member
+from patchloom.nn.networks.event_model import EventTransformer
+from patchloom.nn.networks.window_model import WindowTransformer
 from patchloom.training.loop import Run
-from patchloom.windows.layout import WindowLayout, WindowNetwork, WindowOptions
+from patchloom.windows.layout import WindowLayout, WindowOptions
 from patchloom.windows.targets import Examples, Target
+
+WindowNetwork = WindowTransformer | EventTransformer
 
 
 @dataclass(frozen=True)

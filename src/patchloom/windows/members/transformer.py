@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchloom.members.member import TRANSFORMER
+from patchloom.members.names import TRANSFORMER
 from patchloom.training.loop import train
 from patchloom.training.team import own_share
-from patchloom.windows.layout import WindowLayout, WindowNetwork
-from patchloom.windows.members.base import WindowMember, WindowTask
+from patchloom.windows.layout import WindowLayout
+from patchloom.windows.members.base import WindowMember, WindowNetwork, WindowTask
 from patchloom.windows.targets import Examples, Target
 
 _VALIDATE_AT = 0.6  # of the way through training; the validation examples are trained on from there

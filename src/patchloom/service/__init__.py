@@ -1,0 +1,1 @@
+"""`patchloom serve`: a model that other programs reach over HTTP."""
