@@ -40,7 +40,7 @@ def judged(folder: Path, files: list[Path], scores: Any, maps: list[np.ndarray])
 
 def ours(folder: str, seed: int, options: dict[str, Any], agreement: float | None = None) -> dict[str, Any]:
     import patchloom
-    from patchloom.vision.patch_scores import enlarged
+    from patchloom.vision.patches.scores import enlarged
 
     files, detector = (
         sorted(Path(folder).glob("test/*/*")),

@@ -2,9 +2,13 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tarfile
+import threading
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -170,3 +174,54 @@ def piped(cli, monkeypatch, tmp_path, detector_folder):
             return cli("stream", detector_folder, *arguments)
 
     return run
+
+
+class Broker:
+    def __init__(self, program, folder):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.program, self.folder, self.url = program, folder, f"mqtt://127.0.0.1:{self.port}"
+
+    def start(self, anonymous="true"):
+        settings = f"listener {self.port} 127.0.0.1\nallow_anonymous {anonymous}\n"
+        (self.folder / "mosquitto.conf").write_text(settings)
+        self.child = subprocess.Popen([self.program, "-c", self.folder / "mosquitto.conf"], stderr=subprocess.DEVNULL)
+        for _ in range(500):
+            with socket.socket() as probe:
+                if not probe.connect_ex(("127.0.0.1", self.port)):
+                    return
+            time.sleep(0.02)
+        pytest.fail("Mosquitto did not start")
+
+    def stop(self):
+        self.child.terminate()
+        self.child.wait()
+
+    def publish(self, topic, payloads):
+        from paho.mqtt.publish import multiple
+
+        multiple([(topic, payload, 1, False) for payload in payloads], "127.0.0.1", self.port)
+
+    @contextmanager
+    def listening(self, topic):
+        """Yields the list of payloads that have come."""
+        from paho.mqtt import client as mqtt
+
+        heard, ready, client = [], threading.Event(), mqtt.Client(mqtt.CallbackAPIVersion.VERSION2)
+        client.on_message, client.on_subscribe = lambda *own: heard.append(own[2].payload), lambda *_: ready.set()
+        client.connect("127.0.0.1", self.port), client.subscribe(topic, 1), client.loop_start()
+        assert ready.wait(30)
+        try:
+            yield heard
+        finally:
+            client.disconnect(), client.loop_stop()
+
+
+@pytest.fixture
+def broker(tmp_path):
+    program = shutil.which("mosquitto", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+    if program is None:
+        unavailable("needs Mosquitto")
+    (broker := Broker(program, tmp_path)).start()
+    yield broker
+    broker.stop()

@@ -1,6 +1,7 @@
 """Simulated data, and running Python in a process of its own."""
 
 import io
+import json
 import subprocess
 import sys
 import time
@@ -123,3 +124,21 @@ def save_tiny_chronos(folder, width=32):
     sizes = {"d_model": width, "d_kv": width // 2, "num_heads": 2, "d_ff": 2 * width, "num_layers": 2}
     about = {"chronos_config": settings, "chronos_pipeline_class": "Chronos2Pipeline", "initializer_factor": 0.15}
     Chronos2Model(Chronos2CoreConfig(**sizes, **about)).save_pretrained(folder)
+
+
+def torch_free(code, *arguments):
+    """Python in a process that can import neither torch nor scikit-learn, as on an edge box."""
+    barred = "import sys; sys.modules.update(dict.fromkeys(['torch', 'sklearn', 'onnx', 'openvino']))\n"
+    return python(barred + code, *arguments)
+
+
+def parsed(lines):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    rows = pd.DataFrame([json.loads(line, parse_constant=refuse) for line in lines])
+    return rows.assign(**{name: pd.to_datetime(rows[name], format="ISO8601") for name in ("start", "end")})
+
+
+def as_json(table, **options):
+    return table.to_json(orient="records", date_format="iso", double_precision=15, **options).encode()

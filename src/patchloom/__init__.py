@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from patchloom.store.configs import AdaptiveConfig as AdaptiveConfig
     from patchloom.store.configs import ValuesConfig as ValuesConfig
     from patchloom.vision.classifier import ImageClassifier as ImageClassifier
-    from patchloom.vision.detector import ImageAnomalyDetector as ImageAnomalyDetector
+    from patchloom.vision.inspection.detector import ImageAnomalyDetector as ImageAnomalyDetector
     from patchloom.vision.optimizing import optimize as optimize
     from patchloom.windows.classifier import Classifier as Classifier
     from patchloom.windows.pretrainer import Pretrainer as Pretrainer
@@ -50,7 +50,7 @@ _NAMES = {
     "reading.recordings": "read",
     "store.configs": "AdaptiveConfig ValuesConfig",
     "vision.classifier": "ImageClassifier",
-    "vision.detector": "ImageAnomalyDetector",
+    "vision.inspection.detector": "ImageAnomalyDetector",
     "vision.optimizing": "optimize",
     "windows.classifier": "Classifier",
     "windows.pretrainer": "Pretrainer",

@@ -1,11 +1,8 @@
 """`patchloom stream` as a process, on pipes and on a real Mosquitto at 127.0.0.1."""
 
 import json
-import os
 import queue
-import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -15,8 +12,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import unavailable
-from helpers import assert_same_rows, running, timed, wait_for
+from helpers import as_json, assert_same_rows, parsed, running, timed, wait_for
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,18 +21,6 @@ from patchloom.streaming.lines import LineReader
 
 TABLE = timed(running(1600, 1))
 LINES = TABLE.to_csv(index=False).encode().splitlines(keepends=True)
-
-
-def parsed(lines):
-    def refuse(constant):
-        raise ValueError(f"{constant} is not JSON")
-
-    rows = pd.DataFrame([json.loads(line, parse_constant=refuse) for line in lines])
-    return rows.assign(**{name: pd.to_datetime(rows[name], format="ISO8601") for name in ("start", "end")})
-
-
-def as_json(table, **options):
-    return table.to_json(orient="records", date_format="iso", double_precision=15, **options).encode()
 
 
 class Process:
@@ -65,43 +49,6 @@ def start(detector_folder):
     for process in started:
         process.child.kill()
         process.child.wait()
-
-
-class Broker:
-    def __init__(self, program, folder):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        self.program, self.folder, self.url = program, folder, f"mqtt://127.0.0.1:{self.port}"
-
-    def start(self, anonymous="true"):
-        settings = f"listener {self.port} 127.0.0.1\nallow_anonymous {anonymous}\n"
-        (self.folder / "mosquitto.conf").write_text(settings)
-        self.child = subprocess.Popen([self.program, "-c", self.folder / "mosquitto.conf"], stderr=subprocess.DEVNULL)
-        for _ in range(500):
-            with socket.socket() as probe:
-                if not probe.connect_ex(("127.0.0.1", self.port)):
-                    return
-            time.sleep(0.02)
-        pytest.fail("Mosquitto did not start")
-
-    def stop(self):
-        self.child.terminate()
-        self.child.wait()
-
-    def publish(self, topic, payloads):
-        from paho.mqtt.publish import multiple
-
-        multiple([(topic, payload, 1, False) for payload in payloads], "127.0.0.1", self.port)
-
-
-@pytest.fixture
-def broker(tmp_path):
-    program = shutil.which("mosquitto", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
-    if program is None:
-        unavailable("needs Mosquitto")
-    (broker := Broker(program, tmp_path)).start()
-    yield broker
-    broker.stop()
 
 
 def messages(table):
@@ -314,3 +261,43 @@ def test_a_date_in_parts_streams_as_it_predicts(tmp_path):
     rows = model.stream().push(pd.read_csv(tmp_path / "a.csv"))
     assert len(rows) and rows["start"].iloc[0] == stamps[0]
     assert_same_rows(rows, model.annotate(tmp_path / "a.csv").head(len(rows)))
+
+
+@pytest.mark.parametrize("form", ["csv", "json"])
+def test_a_stream_for_each_machine_goes_on_from_its_state(piped, detector, form, tmp_path):
+    tables = {name: timed(running(800, seed)) for seed, name in enumerate(["007", "7", "=b"])}
+    mixed = pd.concat(table.assign(Machine=name) for name, table in tables.items()).sort_values("time", kind="stable")
+    lines = []
+    for half in mixed[:1001], mixed[1001:]:
+        content = half.to_csv(index=False).encode() if form == "csv" else as_json(half, lines=True)
+        lines += piped(content, "--group", "machine", "--state", tmp_path / "state")[1].splitlines()
+    for name, table in tables.items():
+        rows = parsed(lines).query("machine == @name").drop(columns="machine").reset_index(drop=True)
+        assert_same_rows(rows, detector.annotate(table))
+    assert "with --group machine" in piped(b"", "--state", tmp_path / "state")[2]
+    assert "no column pump" in piped(content, "--group", "pump")[2]
+
+
+def test_a_fleets_rows_find_their_own_normal_and_a_new_machine_costs_only_itself(tmp_path):
+    def machines(seed, names):
+        tables = (timed(running(2400, seed) * (1 + 4 * at)).assign(pump=name) for at, name in enumerate(names))
+        return pd.concat(tables).sort_values("time", kind="stable")
+
+    (model := patchloom.AnomalyDetector(group="pump", steps=20).fit(machines(0, "ab"))).save(tmp_path / "m")
+    command = [sys.executable, "-m", "patchloom", "stream", tmp_path / "m"]
+    done = subprocess.run(command, input=machines(1, "abc").to_csv(index=False), capture_output=True, text=True)
+    rows = parsed(done.stdout.splitlines()).sort_values("pump", kind="stable", ignore_index=True)
+    assert_same_rows(rows[(expected := model.annotate(machines(1, "ab"))).columns], expected)
+    assert (done.returncode, "pump c is new" in done.stderr) == (1, True)
+
+
+def test_rows_are_published_to_the_broker(start, broker, detector, piped):
+    with broker.listening("results/#") as heard:
+        process = start("--mqtt", f"{broker.url}/plant/+", "--publish", "results/pumps").follow()
+        process.wait_for("listening")
+        broker.publish("plant/a", messages(TABLE))
+        wait_for(lambda: len(heard) == 100)
+    assert_same_rows(parsed(heard).drop(columns="topic"), detector.annotate(TABLE))
+    assert [line.strip() for line in process.rows(100)] == heard
+    assert "would come back as input" in piped(b"", "--mqtt", f"{broker.url}/#", "--publish", "results")[2]
+    assert "give that too" in piped(b"", "--publish", "results")[2]

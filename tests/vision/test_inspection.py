@@ -22,8 +22,8 @@ from patchloom.reading.formats.images import decode, open_image
 from patchloom.reading.labelled.inspections import as_inspection
 from patchloom.runtime import graphs
 from patchloom.runtime.nearest import Search
-from patchloom.vision import features, memory
-from patchloom.vision.thresholds import outlying, threshold_for
+from patchloom.vision.inspection.thresholds import outlying, threshold_for
+from patchloom.vision.patches import features, memory
 
 
 def plates(count, seed=0, spot=False, size=(32, 48)):

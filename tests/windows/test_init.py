@@ -67,7 +67,7 @@ def test_a_regressor_keeps_its_unit(monkeypatch):
     amplitude = np.linspace(1, 5, 40)
     X = amplitude[:, None, None] * np.sin(np.arange(64) / 2)
     source = Regressor(steps=100, members="transformer").fit(X, amplitude)
-    monkeypatch.setattr("patchloom.windows.patch_layout._LEARNING_RATE", 0)
+    monkeypatch.setattr("patchloom.windows.layouts.patches._LEARNING_RATE", 0)
     later = Regressor(init=source, steps=1, members="transformer").fit(X[20:], amplitude[20:])
     np.testing.assert_allclose(later.predict(X), source.predict(X), atol=1e-4)
 

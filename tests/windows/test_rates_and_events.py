@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import patchloom
 from patchloom import AnomalyDetector, Classifier, Forecaster, InputError, Recording, Regressor
-from patchloom.windows.encoding import EventEncoding
+from patchloom.windows.layouts.encoding import EventEncoding
 
 
 def rig(seconds=8, warm=0.0, seed=0):

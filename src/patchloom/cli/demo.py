@@ -45,7 +45,8 @@ def demo(
         raise InputError(f"{out} exists; choose a new or empty folder")
     with nullcontext(str(out)) if out else TemporaryDirectory() as folder:
         if serve:
-            return _serve_pumps(command, Path(folder), port)
+            _serve_pumps(command, Path(folder), port)
+            return
         _write_rig(Path(folder))
         with chdir(folder):
             for line in _COMMANDS:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from patchloom.detection.detector import AnomalyDetector
 from patchloom.detection.faults import faulty, machines_in, normal_starts, with_faults
-from patchloom.detection.metrics import score_alarms
+from patchloom.detection.reports.metrics import score_alarms
 from patchloom.feedback import collected_notes
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.options import as_list

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from patchloom.detection.faults import machines_in, with_faults
-from patchloom.detection.metrics import score_alarms
+from patchloom.detection.reports.metrics import score_alarms
 from patchloom.models.job import Job, Request
 from patchloom.models.sensor_job import SensorJob, with_path
 from patchloom.reading.options import as_list

@@ -43,7 +43,7 @@ KINDS = {
         "detection", "detector:AnomalyDetector", "job:DetectionJob", "fitter:DetectionFitter", "fitted:FittedDetector"
     ),
     IMAGE: Kind("vision", "model:ImageModel", "job:ImageJob", "holdout:ImageFitter"),
-    INSPECTOR: Kind("vision", "inspector:ImageInspector", "job:InspectionJob", "holdout:InspectionFitter"),
+    INSPECTOR: Kind("vision", "inspection.inspector:ImageInspector", "job:InspectionJob", "holdout:InspectionFitter"),
 }
 
 

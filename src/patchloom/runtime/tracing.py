@@ -34,9 +34,13 @@ def batches(**inputs: np.ndarray) -> list[dict[str, np.ndarray]]:
 
 
 class _Traceable(TorchFunctionMode):
-    """The exporter fixes the sizes that come out of `unflatten`, and cannot `unfold` an axis of any length."""
+    """Spells out the operations that the exporter lacks, or for which it would fix the sizes of the example."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.cumsum and args[0].dtype == torch.bool:
+            args = args[0].long(), *args[1:]
+        if function is Tensor.asinh:
+            return args[0].sign() * (args[0].abs() + (args[0].square() + 1).sqrt()).log()
         if function is Tensor.unflatten:
             x, axis, sizes = args
             return x.reshape(*x.shape[: axis % x.ndim], *sizes, *x.shape[axis % x.ndim + 1 :])
@@ -87,6 +91,7 @@ def _traced(module: nn.Module, trace: Trace) -> Any:
     """By TorchScript's tracer, as photos are. torch.export takes 20 times as long, and every new model would wait."""
     import onnx
 
+    torch._C._jit_set_onnx_log_output_stream("stderr")  # type: ignore[attr-defined]  # it prints a graph that fails
     example, file = trace.examples[0], io.BytesIO()
     free = {name: {0: "batch"} for name in [*example, *trace.outputs]}
     free[next(iter(example))] |= trace.free

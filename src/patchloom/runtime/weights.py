@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
 from functools import cache
@@ -33,7 +34,7 @@ def compiles() -> bool:
 
 
 class Weights(Generic[Network]):
-    """A model that was just fitted answers in torch, which is loaded anyway, and compiles only for a stream."""
+    """Where torch is loaded anyway, as after a fit, it answers batches, and only streams are compiled."""
 
     def __init__(self, network: Network | None) -> None:
         self._network, self.eager = network, network is not None
@@ -49,6 +50,8 @@ class Weights(Generic[Network]):
         weights._build, weights._arrays, weights._key = build, arrays, key
         if (device := quick_device(device)) != "cpu" or not compiles():
             weights._network, weights.eager = build().to(device), True
+        elif sys.modules.get("torch"):
+            weights._network, weights.eager = build(), True
         else:
             cached_bytes(f"whole {key} {_definition()}", lambda: bytes(weights.network is None))
         return weights
@@ -107,10 +110,9 @@ class Weights(Generic[Network]):
 
 
 def _compiled(trace: "Callable[[], Trace]") -> bytes:
-    """Empty if this model cannot be traced. That is cached too, so it is tried only once."""
+    """It takes under a second. Empty if this model cannot be traced, which is cached too, so it is tried only once."""
     from patchloom.runtime.tracing import to_onnx
 
-    note("compiling the model for this processor, once")
     try:
         return to_onnx(trace())[0].SerializeToString()
     except Exception as error:  # the exporter and the runtime each fail in many ways

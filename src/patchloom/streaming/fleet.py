@@ -110,6 +110,8 @@ class Fleet:
         if name not in self.sources:
             self._check_room(promised + 1)
         source, malformed = self.sources.get(name) or self._new_source(name), list[int]()
+        if source.reader.reads_csv and content.startswith((b"{", b"[")):
+            raise InputError("the stream began with CSV, so it takes no JSON")
         reader = source.reader.trial(malformed.append)
         tables = list(reader.read(content, last=True))
         if sum(malformed):

@@ -56,6 +56,10 @@ class LineReader:
             self._misfits = 0
             raise InputError(f"the rows of {SOURCE} no longer fit its columns; send a header that names them")
 
+    @property
+    def reads_csv(self) -> bool:
+        return isinstance(self._format, Dialect)
+
     def trial(self, on_malformed: Callable[[int], None]) -> "LineReader":
         """A copy that goes on from here."""
         other = copy(self)
@@ -133,7 +137,8 @@ class LineReader:
 
     def _csv(self, lines: list[bytes], dialect: Dialect) -> Table | None:
         above, kinds = set(self._head[: len(dialect.above)]), dialect.header.kinds
-        rows = [line for line in lines if line not in above and not line.startswith(b"#") and not line.count(b'"') % 2]
+        lines = [line for line in lines if line not in above]  # a header may well come with every message
+        rows = [line for line in lines if not line.startswith(b"#") and not line.count(b'"') % 2]
         if dialect.delimiter == " ":
             rows = [b" ".join(line.split()) for line in rows]
         if not rows:

@@ -21,8 +21,8 @@ from patchloom.runtime.overlap import overlapped
 from patchloom.store.checkpoints import Checkpoint, open_checkpoint
 from patchloom.store.configs import EncoderConfig, Preprocessing, ViTConfig, tiling
 from patchloom.store.hub import is_downloaded
-from patchloom.vision.features import PhotoFeatures
-from patchloom.vision.runner import PhotoRunner
+from patchloom.vision.patches.features import PhotoFeatures
+from patchloom.vision.patches.runner import PhotoRunner
 
 DEFAULT = "facebook/dinov2-small"
 SCRATCH = "scratch"

@@ -23,10 +23,10 @@ from patchloom.training.calibration import softmax
 from patchloom.vision.backbones import SCRATCH, Examples, Prepared, open_backbone, prepare, remembered
 from patchloom.vision.explanations import Explanation
 from patchloom.vision.heads import fit_head
-from patchloom.vision.memory import automatic_size, fill_bank, held_out
 from patchloom.vision.model import ImageModel, logits_of
-from patchloom.vision.patch_scores import defect_features
-from patchloom.vision.runner import PhotoRunner
+from patchloom.vision.patches.memory import automatic_size, fill_bank, held_out
+from patchloom.vision.patches.runner import PhotoRunner
+from patchloom.vision.patches.scores import defect_features
 
 if TYPE_CHECKING:
     import pandas as pd

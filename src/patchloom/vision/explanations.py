@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from patchloom.errors import InputError
 from patchloom.store.atomic import publishing
-from patchloom.vision.patch_scores import smoothed
+from patchloom.vision.patches.scores import smoothed
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from patchloom.scoring.evaluation import Evaluation
 from patchloom.scoring.holdout import GIVEN, TEST_PARTS, Fitter, Holdout
 from patchloom.scoring.splits import deal, in_groups, photo_folds, photo_units
 from patchloom.vision.classifier import ImageClassifier
-from patchloom.vision.defect_metrics import BASELINE, score_inspection
-from patchloom.vision.detector import ImageAnomalyDetector
+from patchloom.vision.inspection.detector import ImageAnomalyDetector
+from patchloom.vision.inspection.metrics import BASELINE, score_inspection
 from patchloom.vision.job import ImageJob, refuse_for_photos
 from patchloom.vision.label_metrics import answer_columns, score_photos
 

@@ -18,9 +18,9 @@ from patchloom.store.folder import to_plain
 from patchloom.store.paths import IMAGE_SUFFIXES, find_files, is_path
 from patchloom.store.resume import ResumeStore, key_of, stamp
 from patchloom.training.calibration import softmax
-from patchloom.vision.inspector import ImageInspector, refuse_label
+from patchloom.vision.inspection.inspector import ImageInspector, refuse_label
 from patchloom.vision.model import ImageModel, logits_of
-from patchloom.vision.patch_scores import score_of
+from patchloom.vision.patches.scores import score_of
 from patchloom.vision.predictor import PhotoPredictor
 
 if TYPE_CHECKING:
@@ -172,7 +172,7 @@ class InspectionJob(PhotoJob[ImageInspector]):
     def evaluate(self, data: Any, y: Any, groups: Any, options: dict[str, Any]) -> "Evaluation":
         """Of a folder with a test part, that part."""
         from patchloom.reading.labelled.inspections import as_inspection
-        from patchloom.vision.defect_metrics import score_inspection
+        from patchloom.vision.inspection.metrics import score_inspection
 
         refuse_for_photos(options, "label", "group", "normal")
         photos = as_inspection(data, y, groups, scored=True, **options)

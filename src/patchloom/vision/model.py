@@ -11,9 +11,9 @@ from patchloom.reading.formats.images import open_image
 from patchloom.store.checkpoints import KIND
 from patchloom.training.calibration import ruled, softmax
 from patchloom.vision.explanations import Explanation, explain_defect, explain_relevance
-from patchloom.vision.patch_scores import defect_features
+from patchloom.vision.patches.runner import Features
+from patchloom.vision.patches.scores import defect_features
 from patchloom.vision.predictor import PhotoPredictor
-from patchloom.vision.runner import Features
 
 
 class ImageModel(PhotoPredictor):

@@ -22,8 +22,8 @@ from patchloom.reading.formats.images import Decoded, as_images, decode
 from patchloom.runtime import graphs
 from patchloom.runtime.overlap import overlapped
 from patchloom.store.checkpoints import Checkpoint
+from patchloom.vision.patches.runner import PhotoRunner
 from patchloom.vision.predictor import PhotoPredictor
-from patchloom.vision.runner import PhotoRunner
 
 _LEAST_PHOTOS, _MOST_PHOTOS = 8, 1000
 _MOST_PIXELS = 2**28  # of all the photos, at the model's size

@@ -23,7 +23,7 @@ from patchloom.store.folder import save_model
 from patchloom.store.paths import is_path
 from patchloom.store.tensors import check_shapes
 from patchloom.store.weights import checkpoint_arrays, head_arrays
-from patchloom.vision.runner import Features, PhotoRunner
+from patchloom.vision.patches.runner import Features, PhotoRunner
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -19,7 +19,7 @@ from patchloom.scoring.metrics import auroc, score_labels
 from patchloom.scoring.operating_point import about_rule, add_trade_off, least_to_pass
 from patchloom.training.augment import SENSOR_VARIATION, Augmentation
 from patchloom.training.calibration import calibrate, ruled
-from patchloom.windows.layout import WindowLayout
+from patchloom.windows.layouts.base import WindowLayout
 from patchloom.windows.predictor import WindowState
 from patchloom.windows.targets import Examples, Focus, Target
 

@@ -13,8 +13,8 @@ from patchloom.errors import InputError
 from patchloom.models.sensor import SensorModel
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.windows.fitted import FittedWindowModel
-from patchloom.windows.layout import WindowLayout, WindowLength, WindowOptions
-from patchloom.windows.patch_layout import PatchLayout
+from patchloom.windows.layouts.base import WindowLayout, WindowLength, WindowOptions
+from patchloom.windows.layouts.patches import PatchLayout
 from patchloom.windows.predictor import WindowPredictor
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from patchloom.features.spectra import band_powers, centred
 from patchloom.features.summary import SUMMARY, summarise
-from patchloom.windows.layout import WindowLayout
+from patchloom.windows.layouts.base import WindowLayout
 from patchloom.windows.members.base import WindowTask
 
 _PROTOTYPES, _MOST_NUMBERS = 256, 2**17

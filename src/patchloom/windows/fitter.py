@@ -16,7 +16,7 @@ from patchloom.scoring.splits import Split, folds, hold_out, hold_out_groups
 from patchloom.store.paths import are_paths
 from patchloom.windows.estimator import WindowModel
 from patchloom.windows.job import LABELLING, WindowJob, has_label_columns, read_labelled
-from patchloom.windows.layout import WindowLength
+from patchloom.windows.layouts.base import WindowLength
 from patchloom.windows.pretrainer import Pretrainer
 
 _UNGROUPED = "no group was held out, so this score may not carry over to other machines or people; give group"

@@ -22,8 +22,8 @@ from patchloom.runtime.memory import Memory
 from patchloom.runtime.scanning import Columns, Scanner, ScanPlan, moving_count
 from patchloom.runtime.steps import StepFunction, graph_step, step_trace, torch_step
 from patchloom.scoring.occlusion import SensorExplanation, Spectrum, occlude, windows_to_explain
-from patchloom.windows.event_layouts import BinLayout, EventLayout
-from patchloom.windows.patch_layout import PatchLayout
+from patchloom.windows.layouts.events import BinLayout, EventLayout
+from patchloom.windows.layouts.patches import PatchLayout
 from patchloom.windows.targets import Target, mean_per_case
 
 if TYPE_CHECKING:

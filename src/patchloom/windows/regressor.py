@@ -13,7 +13,7 @@ from patchloom.errors import InputError, check_choice
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.windows.estimator import TrainingWindows
 from patchloom.windows.fitted import FittedRegressor
-from patchloom.windows.layout import WindowLayout
+from patchloom.windows.layouts.base import WindowLayout
 from patchloom.windows.supervised import SupervisedModel
 from patchloom.windows.values import Values
 

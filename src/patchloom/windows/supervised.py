@@ -22,11 +22,11 @@ from patchloom.reading.speed import speed_in_rpm
 from patchloom.reading.table import is_table
 from patchloom.runtime.weights import Weights
 from patchloom.scoring.splits import Split, hold_out
-from patchloom.windows.encoding import are_sparse
 from patchloom.windows.estimator import TrainingWindows, WindowModel
-from patchloom.windows.event_layouts import BinLayout, EventLayout
-from patchloom.windows.layout import WindowLayout
-from patchloom.windows.patch_layout import PatchLayout
+from patchloom.windows.layouts.base import WindowLayout
+from patchloom.windows.layouts.encoding import are_sparse
+from patchloom.windows.layouts.events import BinLayout, EventLayout
+from patchloom.windows.layouts.patches import PatchLayout
 from patchloom.windows.predictor import FAMILIARITY, WindowPredictor
 from patchloom.windows.targets import Examples, Target
 

@@ -13,7 +13,7 @@ from patchloom.data.windows import Windows
 from patchloom.errors import InputError
 from patchloom.scoring.evaluation import Evaluation
 from patchloom.training.augment import Augmentation
-from patchloom.windows.layout import WindowLayout
+from patchloom.windows.layouts.base import WindowLayout
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

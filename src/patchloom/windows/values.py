@@ -17,7 +17,7 @@ from patchloom.scoring.evaluation import Evaluation
 from patchloom.scoring.metrics import score_values
 from patchloom.scoring.occlusion import refuse_label
 from patchloom.training.augment import Augmentation
-from patchloom.windows.layout import WindowLayout
+from patchloom.windows.layouts.base import WindowLayout
 from patchloom.windows.predictor import WindowState
 from patchloom.windows.targets import Examples, Focus, Target
 

@@ -24,7 +24,7 @@ from patchloom.reading.speed import speed_in_rpm
 from patchloom.reading.table import Table, as_table, is_table
 from patchloom.reading.tables import table_parts
 from patchloom.store.paths import is_path
-from patchloom.windows.encoding import are_sparse
+from patchloom.windows.layouts.encoding import are_sparse
 from patchloom.workflows.recording_plot import plot_recording
 
 if TYPE_CHECKING:

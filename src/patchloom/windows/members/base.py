@@ -14,7 +14,7 @@ from patchloom.members.member import Member
 from patchloom.nn.networks.event_model import EventTransformer
 from patchloom.nn.networks.window_model import WindowTransformer
 from patchloom.training.loop import Run
-from patchloom.windows.layout import WindowLayout, WindowOptions
+from patchloom.windows.layouts.base import WindowLayout, WindowOptions
 from patchloom.windows.targets import Examples, Target
 
 WindowNetwork = WindowTransformer | EventTransformer

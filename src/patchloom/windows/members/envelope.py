@@ -10,7 +10,7 @@ from torch import Tensor
 from patchloom.data.shaft import FAULTS, SPEED_ERROR
 from patchloom.features import spectra
 from patchloom.nn.norms import hold_last, present
-from patchloom.windows.layout import WindowLayout
+from patchloom.windows.layouts.base import WindowLayout
 from patchloom.windows.members.base import WindowTask
 from patchloom.windows.members.ridge import RidgeMember
 

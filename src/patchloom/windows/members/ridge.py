@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from patchloom.features.kernels import RandomKernels
 from patchloom.training.ridge import solve_wide
-from patchloom.windows.layout import WindowLayout
+from patchloom.windows.layouts.base import WindowLayout
 from patchloom.windows.members.base import WindowMember, WindowTask
 
 _FEW_WINDOWS, _FEW_SAMPLES, _FEW_CHANNELS = 2000, 2**23, 256

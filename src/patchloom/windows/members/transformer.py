@@ -9,7 +9,7 @@ from torch import Tensor
 from patchloom.members.names import TRANSFORMER
 from patchloom.training.loop import train
 from patchloom.training.team import own_share
-from patchloom.windows.layout import WindowLayout
+from patchloom.windows.layouts.base import WindowLayout
 from patchloom.windows.members.base import WindowMember, WindowNetwork, WindowTask
 from patchloom.windows.targets import Examples, Target
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from patchloom.features.spectra import band_powers, centred
 from patchloom.features.summary import summarise
 from patchloom.members.trees import BoostedTrees
-from patchloom.windows.layout import WindowLayout
+from patchloom.windows.layouts.base import WindowLayout
 from patchloom.windows.members.base import WindowMember, WindowTask
 from patchloom.windows.targets import Examples
 

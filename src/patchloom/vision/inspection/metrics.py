@@ -16,8 +16,8 @@ from patchloom.scoring.metrics import auroc
 from patchloom.scoring.operating_point import add_trade_off
 from patchloom.scoring.plots import Picture
 from patchloom.store.paths import is_path
-from patchloom.vision.inspector import Finding, ImageInspector
-from patchloom.vision.patch_scores import enlarged, peak_of
+from patchloom.vision.inspection.inspector import Finding, ImageInspector
+from patchloom.vision.patches.scores import enlarged, peak_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -20,12 +20,12 @@ from patchloom.store.checkpoints import DETECTOR
 from patchloom.store.paths import is_path
 from patchloom.vision.backbones import SCRATCH, Prepared, open_backbone, remembered
 from patchloom.vision.explanations import Explanation
-from patchloom.vision.features import PhotoFeatures
-from patchloom.vision.inspector import ImageInspector
-from patchloom.vision.memory import Bank, automatic_size, fill_bank, held_out
-from patchloom.vision.patch_scores import score_of, template_score
-from patchloom.vision.runner import PhotoRunner
-from patchloom.vision.thresholds import outlying, share_of, threshold_for
+from patchloom.vision.inspection.inspector import ImageInspector
+from patchloom.vision.inspection.thresholds import outlying, share_of, threshold_for
+from patchloom.vision.patches.features import PhotoFeatures
+from patchloom.vision.patches.memory import Bank, automatic_size, fill_bank, held_out
+from patchloom.vision.patches.runner import PhotoRunner
+from patchloom.vision.patches.scores import score_of, template_score
 
 if TYPE_CHECKING:
     import pandas as pd

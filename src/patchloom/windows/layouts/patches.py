@@ -17,7 +17,7 @@ from patchloom.features.periods import dominant_periods, patch_for
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.speed import find_speed_channel
 from patchloom.training.augment import Augmentation, draw
-from patchloom.windows.layout import WindowLayout, WindowLength, WindowOptions
+from patchloom.windows.layouts.base import WindowLayout, WindowLength, WindowOptions
 
 if TYPE_CHECKING:
     import torch

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from patchloom.errors import InputError
 from patchloom.runtime.overlap import overlapped
-from patchloom.vision.features import PhotoFeatures
+from patchloom.vision.patches.features import PhotoFeatures
 
 Result = TypeVar("Result")
 _POOL = 2**16  # patches that the bank is made from at a time

@@ -9,9 +9,9 @@ from patchloom.errors import InputError
 from patchloom.reading.formats.images import as_images, open_image
 from patchloom.store.checkpoints import DETECTOR
 from patchloom.vision.explanations import Explanation, explain_defect
-from patchloom.vision.patch_scores import THUMBNAIL, enlarged, peak_of, score_of, template_score, thumbnail
+from patchloom.vision.patches.runner import Features
+from patchloom.vision.patches.scores import THUMBNAIL, enlarged, peak_of, score_of, template_score, thumbnail
 from patchloom.vision.predictor import PhotoPredictor
-from patchloom.vision.runner import Features
 
 
 class Finding(NamedTuple):

@@ -9,8 +9,8 @@ from patchloom.errors import InputError
 from patchloom.feedback import few_notes, tracked
 from patchloom.runtime.nearest import Search
 from patchloom.runtime.overlap import overlapped
-from patchloom.vision.patch_scores import THUMBNAIL, thumbnail
-from patchloom.vision.runner import Features, PhotoRunner
+from patchloom.vision.patches.runner import Features, PhotoRunner
+from patchloom.vision.patches.scores import THUMBNAIL, thumbnail
 
 Result = TypeVar("Result")
 _KEPT_BYTES = 2**30  # of tokens; photos beyond that go through the backbone again when they are needed

@@ -10,7 +10,7 @@ from patchloom.data.lengths import SECONDS
 from patchloom.detection.events import CALM_STEPS
 from patchloom.detection.faults import machines_in, truths
 from patchloom.detection.predictor import DetectorPredictor
-from patchloom.detection.timeline import pictures
+from patchloom.detection.reports.timeline import pictures
 from patchloom.errors import InputError
 from patchloom.members.names import TRANSFORMER
 from patchloom.reading.labelled.dataset import Dataset

@@ -20,8 +20,8 @@ from patchloom.models.layout import Architecture
 from patchloom.models.options import SIZES
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.training.augment import Augmentation
-from patchloom.windows.encoding import EventEncoding, extent
-from patchloom.windows.layout import WindowLayout, WindowLength, WindowOptions
+from patchloom.windows.layouts.base import WindowLayout, WindowLength, WindowOptions
+from patchloom.windows.layouts.encoding import EventEncoding, extent
 
 if TYPE_CHECKING:
     import torch

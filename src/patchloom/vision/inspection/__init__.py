@@ -1,0 +1,1 @@
+"""Finding defects from good photos alone."""

@@ -1,0 +1,1 @@
+"""From photos to patch tokens, a bank of good ones, and scores."""

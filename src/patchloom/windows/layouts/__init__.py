@@ -1,0 +1,1 @@
+"""How recordings become windows of patches, bins or events."""
