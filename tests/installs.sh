@@ -25,4 +25,16 @@ git -C clone -c user.name=test -c user.email=test@example.com commit --quiet --m
 pip install --no-deps "git+file://$scratch/clone"
 env/bin/patchloom predict demo/model demo/pump20_outer_race.parquet --per case | grep ",outer_race,"
 photos | diff - openvino.csv
-echo "A wheel and a git URL both install and run, with and without OpenVINO."
+
+env/bin/patchloom export demo/detector --out detector.onnx
+env/bin/patchloom export demo/model --out model.onnx
+env/bin/python -c "import pandas; pandas.read_parquet('demo/pump1_outer_race.parquet').to_csv('pump.csv', index=False)"
+"${PYTHON:-python3}" -m venv edge
+edge/bin/python -m pip --quiet --disable-pip-version-check install --no-compile --requirement "$root/edge.txt"
+edge/bin/python -m pip --quiet --disable-pip-version-check install --no-deps wheels/*.whl
+if edge/bin/python -c "import torch" 2>/dev/null; then exit 1; fi
+edge/bin/patchloom predict model.onnx demo/pump20_outer_race.parquet --per case | grep ",outer_race,"
+edge/bin/patchloom stream detector.onnx --state state < pump.csv > edge.jsonl
+grep --quiet '"alarm": true' edge.jsonl
+env/bin/patchloom stream demo/detector < pump.csv | cut -d, -f1,2,4 | diff - <(cut -d, -f1,2,4 edge.jsonl)
+echo "A wheel and a git URL both install and run, with and without OpenVINO. Exported files run without torch."

@@ -74,7 +74,7 @@ def test_streams_that_are_due_together_run_as_one_batch_and_keep_their_own_rows(
     monkeypatch.setattr(Session, "__call__", lambda own, x: batches.append(len(x["samples"])) or run(own, x))
     for at in range(0, 880, 80):
         chunks = (table[start + at :][:80] for table, start in zip(tables, starts, strict=True))
-        for own, new in zip(rows, answer_together(list(map(lambda a, b: a.take(b), lives, chunks))), strict=True):  # noqa: C417
+        for own, new in zip(rows, answer_together(list(map(lambda a, b: a.take(b), lives, chunks))), strict=True):
             own.append(new)
     assert batches.count(3) >= 9
     for own, table, start in zip(rows, tables, starts, strict=True):

@@ -93,7 +93,7 @@ def _send_pumps(port: int) -> None:
     chunks, headers = [], {"Authorization": f"Bearer {os.environ.get('PATCHLOOM_TOKEN', '')}"}
     for number, fate in enumerate(_FATES, 1):
         signal = simulate.pump(number, fate or "healthy", 30, onset=4.0 * number)
-        parts = np.split(signal.T[: None if fate else 10 * simulate.RATE], 60 if fate else 20)
+        parts = np.split(signal.T[: None if fate else round(10 * simulate.RATE)], 60 if fate else 20)
         chunks.append([pd.DataFrame(part, columns=simulate.CHANNELS).to_csv(index=False) for part in parts])
     for turn in count():
         started = time.monotonic()

@@ -224,5 +224,6 @@ def nominal_rate(seconds: np.ndarray) -> float | None:
 
 def _is_rounded(intervals: np.ndarray, typical: float) -> bool:
     """Whether intervals alternate evenly between one unit and two, as rounded timestamps do and lost rows do not."""
-    doubles = np.flatnonzero(np.isclose(intervals, 2 * typical) | np.isclose(intervals, typical / 2))
+    others = 2 * typical, typical / 2
+    doubles = np.flatnonzero(np.any([abs(intervals - other) <= 1e-8 + 1e-5 * abs(other) for other in others], 0))
     return len(doubles) > max(8, len(intervals) / 50) and np.ptp(np.diff(doubles)) <= 1 and typical < 0.5

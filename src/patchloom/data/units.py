@@ -55,6 +55,7 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_]+", " ", normalize("NFC", split_unit(name)[0])).casefold()
 
 
+@lru_cache(4096)
 def is_known(unit: str) -> bool:
     return _plain(unit).casefold() in _OTHERS or any(_plain(unit) in quantity for quantity in _QUANTITIES)
 

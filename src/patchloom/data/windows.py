@@ -181,5 +181,11 @@ class Corpus:
         for index, rows in pd.Series(source).groupby(source).indices.items():
             signal, offset = self.signals[index], self.offsets[index]
             bounds = signal.timeline.bounds(signal.values, start[rows] - offset, end[rows] - offset)
-            parts.append(pd.DataFrame({"path": signal.recording.source, **bounds}, rows))
-        return pd.concat(parts).sort_index()
+            parts.append((rows, np.full(len(rows), signal.recording.source, object), bounds["start"], bounds["end"]))
+        places, paths, *times = zip(*parts, strict=True)
+        # One table for each recording would take longer than a short one's answer.
+        plain = all(isinstance(part, np.ndarray) for part in times[0])
+        first, last = (np.concatenate(own) if plain else pd.concat(map(pd.Series, own)).array for own in times)
+        return pd.DataFrame(
+            {"path": np.concatenate(paths), "start": first, "end": last}, np.concatenate(places)
+        ).sort_index()

@@ -11,6 +11,7 @@ from torch.nn import functional
 from patchloom.nn.norms import LIMIT, hold_last, present
 
 _TAPS, _KERNELS, _LEVELS, _MOST_DILATIONS = 9, 64, 4, 10
+_HUGE = 2.0**60  # a power of two, so that scaling by it is exact
 _MOST_PLACES = 700  # at which a kernel is applied; more would hardly change the share above a level
 
 
@@ -31,8 +32,8 @@ class RandomKernels(nn.Module):
         self.register_buffer("levels", torch.zeros(2 * _MOST_DILATIONS, _KERNELS, _LEVELS))
         self.count = self.levels.numel()
 
-    def _responses(self, x: Tensor) -> Iterator[Tensor]:
-        x = hold_last(x, present(x)).clamp(-LIMIT, LIMIT)
+    def _responses(self, x: Tensor, gain: float = 1.0) -> Iterator[Tensor]:
+        x = hold_last(x, present(x)).clamp(-LIMIT, LIMIT) * gain
         forms = x.to(self.kernels.dtype), functional.pad(x[..., 1:] - x[..., :-1], (1, 0)).to(self.kernels.dtype)
         length = int(x.shape[-1])
         stride = 1 + length // _MOST_PLACES
@@ -66,8 +67,9 @@ class RandomKernels(nn.Module):
 
     def _shares(self, x: Tensor) -> Tensor:
         # In floats, which torch sums several times faster than flags.
+        # Clamping a hugely scaled difference gives its sign, which a graph's own operation does far more slowly.
         shares = [
-            torch.stack([(response - level).sign_().mean(-1) for level in levels.T.unsqueeze(-1)], -1)
-            for response, levels in zip(self._responses(x), self.levels, strict=True)
+            torch.stack([(response - level).clamp_(-1, 1).mean(-1) for level in levels.T.unsqueeze(-1)], -1)
+            for response, levels in zip(self._responses(x, _HUGE), self.levels * _HUGE, strict=True)
         ]
         return torch.cat(shares, 1).flatten(1) / 2

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import torch
 
 _BATCH_SAMPLES = 2**18  # a batch of this many stays in the processor's cache
+_GRAPH_SAMPLES = 2**13  # a graph has no loop within a batch, and a call costs it little
 _BATCH_TOKENS = 2**15
 
 
@@ -133,7 +134,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         def answer(*arrays: np.ndarray) -> list[np.ndarray]:
             return graph(dict(zip(graph.shapes, arrays, strict=False)))  # a graph drops the inputs that it does not use
 
-        return self.in_batches(answer, windows, extras, usable_cores())
+        return self.in_batches(answer, windows, extras, usable_cores(), _GRAPH_SAMPLES)
 
     def in_batches(
         self,
@@ -141,12 +142,13 @@ class Layout(Struct, frozen=True, kw_only=True):
         windows: Windows | np.ndarray,
         extras: Sequence[np.ndarray],
         threads: int,
+        samples: int = _BATCH_SAMPLES,
     ) -> list[np.ndarray]:
         # Batches are sized by samples and tokens, so that a thousand channels take no more memory than one.
         length, take = (
             (windows.length, windows.take) if isinstance(windows, Windows) else (windows.shape[-1], windows.__getitem__)
         )
-        most = min(_BATCH_SAMPLES // length, _BATCH_TOKENS // self.architecture.tokens(length))
+        most = min(samples // length, _BATCH_TOKENS // self.architecture.tokens(length))
         size = max(1, most // len(self.schema.channels))
         batches = [slice(first, first + size) for first in range(0, len(windows), size)]
 

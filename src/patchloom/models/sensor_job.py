@@ -20,7 +20,8 @@ from patchloom.reading.formats.physionet import record_files
 from patchloom.reading.labelled.dataset import Dataset
 from patchloom.reading.pieces import LARGE_BYTES, is_large, stored_bytes
 from patchloom.reading.recordings import read_joined
-from patchloom.runtime.workers import anywhere, as_given, distribute, part_size
+from patchloom.runtime.placement import usable_cores
+from patchloom.runtime.workers import anywhere, as_given, distribute, local_executor, part_size
 from patchloom.scoring.tables import check_output
 from patchloom.store.exported import KEY, packed
 from patchloom.store.paths import is_path
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from patchloom.streaming.deferred import Stream
 
 _PART_BYTES, _PART_FILES = LARGE_BYTES // 4, 256
+_MANY_FILES = 1000  # from so many, starting workers pays
 Estimator = TypeVar("Estimator", bound="SensorModel[Any]")
 
 
@@ -61,7 +63,27 @@ class SensorJob(Job[Estimator]):
         self, files: list[Path], request: Request, store: ResumeStore | None, executor: Executor | None
     ) -> Iterator[pd.DataFrame]:
         parts = [files] if request.joined else list(_parts(files, executor is not None))
-        return self.tables_of_parts(parts, request, store if len(parts) > 1 else None, executor)
+        store = store if len(parts) > 1 else None
+        # Reading a small file is nearly all Python, so only processes can share that among the cores.
+        if executor is None and len(files) >= _MANY_FILES and len(parts) <= len(files) / 64 and self._runs_anywhere():
+            return self._on_every_core(parts, request, store)
+        return self.tables_of_parts(parts, request, store, executor)
+
+    def _runs_anywhere(self) -> bool:
+        """Whether workers would start quickly, and could have a core each."""
+        predictor = getattr(self.model, "predictor_", None)
+        return (
+            usable_cores() > 1
+            and predictor is not None
+            and not predictor.weights.eager
+            and not getattr(predictor, "backbone", None)
+        )
+
+    def _on_every_core(
+        self, parts: list[list[Path]], request: Request, store: ResumeStore | None
+    ) -> Iterator[pd.DataFrame]:
+        with local_executor(type(self.model).__module__) as executor:
+            yield from self.tables_of_parts(parts, request, store, executor)
 
     def tables_of_parts(
         self, parts: list[list[Path]], request: Request, store: ResumeStore | None, executor: Executor | None

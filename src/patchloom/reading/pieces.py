@@ -15,6 +15,7 @@ from patchloom.reading.table import Table
 from patchloom.store.paths import is_path
 
 LARGE_BYTES = 2**28  # a larger file is inspected and predicted in pieces
+_SMALL_BYTES = 2**14  # of a file that is read faster than the free memory is measured
 PIECE_BYTES = 2**24
 
 
@@ -56,7 +57,7 @@ def training_pieces(
     path: Path, options: ReadOptions, text_columns: Collection[str] = ()
 ) -> Iterator[Recording | Table] | None:
     """Evenly spaced pieces of a large file, plus each piece with a new label; None if the file fits whole."""
-    if (size := stored_bytes(path)) <= (allowed := training_bytes()):
+    if (size := stored_bytes(path)) <= _SMALL_BYTES or size <= (allowed := training_bytes()):
         return None
     every, seen = -(-size // min(allowed, LARGE_BYTES)), set[Any]()
     note(f"{path} is too large to hold whole, so one stretch in {every:,} is used")

@@ -145,7 +145,7 @@ def _time(roles: Roles, options: ReadOptions, live: bool) -> None:
     names = [name for name in roles.free if name not in trained and name not in table.stated.aside]
     # LabVIEW leaves its time column empty where the rate says it all.
     names = [name for name in names if not (table.stated.rate and head.cells[name].isna().all())]
-    blank = head.cells.iloc[:, 0].isna().to_numpy()
+    blank = np.asarray(pd.isna(head.cells[head.names[0]].array))
     head = head.rows(head.cells.notna().any(axis=1).to_numpy()) if blank.any() and not blank.all() else head
     columns = find_time_columns(head, names, options)
     # With a clock, an empty row is dropped. Without one it is a missing sample, unless it ends the file.

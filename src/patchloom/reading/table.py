@@ -83,7 +83,7 @@ def as_table(
         cells = cells.reset_index(allow_duplicates=timed)
         cells.columns = distinct_names(map(str, cells.columns))
     cells.index = pd.RangeIndex(len(cells))
-    for position, kind in enumerate(cells.dtypes):
+    for position, kind in enumerate(cells.dtypes.tolist()):
         if isinstance(kind, pd.StringDtype):
             text = cells.iloc[:, position].str.replace("\xa0", " ").str.strip()
             cells.isetitem(position, text.mask(blank) if (blank := text == "").any() else text)

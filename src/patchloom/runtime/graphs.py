@@ -29,13 +29,8 @@ def openvino() -> Any:
 
 
 @cache
-def _core() -> Any:
-    return openvino().Core()
-
-
-@cache
 def has_bf16() -> bool:
-    return is_available() and "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return is_available() and "BF16" in openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 @cache
@@ -49,7 +44,7 @@ def int8_weight_levels() -> int:
     ones.weight.fill_(1), ones.bias.fill_(0)
     probe = Int8Linear(ones, torch.tensor([0.0, 0, 255]).outer(torch.ones(64)), 127)
     white = np.full((1, 16, 64), 255, np.uint8)
-    compiled = _core().compile_model(converted(probe, [white]), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = openvino().Core().compile_model(converted(probe, [white]), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     return 127 if np.allclose(compiled(white)[0], 255 * 64, 1e-2) else 63
 
 
@@ -60,7 +55,7 @@ class Graph:
     """
 
     def __init__(self, identity: object, build: Callable[[Callable[[Any], Any]], Any], exact: bool) -> None:
-        library, core = openvino(), _core()
+        library, core = openvino(), openvino().Core()
         precision = "bf16" if not exact and has_bf16() else "f32"
         settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "THROUGHPUT"}
 
@@ -98,20 +93,20 @@ class Graph:
 
 
 class PhotoGraph(Graph):
-    """Takes one uint8 photo of a fixed shape. With a core for each, batches are no faster."""
+    """Takes up to `batch` uint8 photos of a fixed shape at a time."""
 
-    batch = 1
-
-    def __init__(self, identity: object, module: Callable[[], Any], shape: tuple[int, ...], exact: bool) -> None:
+    def __init__(
+        self, identity: object, module: Callable[[], Any], shape: tuple[int, ...], exact: bool, batch: int
+    ) -> None:
         def build(compiled: Callable[[Any], Any]) -> Any:
-            return compiled(
-                converted(module(), [np.random.default_rng(0).integers(256, size=(1, *shape), dtype=np.uint8)])
-            )
+            noise = np.random.default_rng(0).integers(256, size=(batch, *shape), dtype=np.uint8)
+            return compiled(converted(module(), [noise]))
 
-        super().__init__(identity and (identity, shape), build, exact)
+        super().__init__(identity and (identity, shape, batch), build, exact)
+        self.batch = batch
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        return self.run(pixels)
+        return self.run(np.resize(pixels, (self.batch, *pixels.shape[1:])))[: len(pixels)]
 
 
 def converted(module: Any, examples: Sequence[np.ndarray], free_axes: Collection[int] = ()) -> Any:

@@ -1,6 +1,7 @@
 """Choosing a device without importing torch, which takes longer than a compiled graph takes to answer."""
 
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +17,9 @@ def quick_device(device: str) -> str:
 
 
 def usable_cores() -> int:
+    """One in a worker process, since its siblings have the others."""
+    if (workers := sys.modules.get("multiprocessing")) and workers.parent_process():
+        return 1
     return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 

@@ -1,5 +1,6 @@
 """Work distributed over any `concurrent.futures.Executor`, with the results of one process in the same order."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -9,11 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
 from contextlib import contextmanager
 from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
 from patchloom.errors import InputError, import_extra
 from patchloom.feedback import collected_notes, few_notes, note
+from patchloom.runtime.placement import usable_cores
 
 Result = TypeVar("Result")
 _DASK_LOSSES = ("KilledWorker", "ClosedClientError", "CommClosedError")
@@ -116,6 +119,26 @@ def _work(function: Callable[[Any, Any], Result], packed: bytes, part: Any, clie
         sys.modules["torch"].set_num_threads(1)  # its siblings have the other cores
     with collected_notes() as notes:
         return function(shared, part), notes
+
+
+@contextmanager
+def local_executor(module: str) -> Iterator[Executor]:
+    """A process for each core. joblib's pool starts them without running the caller's script again.
+
+    Each imports `module` at once, so that none waits for its first part to do so.
+    """
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    executor = ProcessPoolExecutor(usable_cores(), initializer=_prepare, initargs=(module,))
+    try:
+        yield executor
+    finally:
+        executor.shutdown(kill_workers=True)
+
+
+def _prepare(module: str) -> None:
+    gc.set_threshold(100_000)  # the default would go through the libraries' many objects again and again
+    import_module(module)
 
 
 @contextmanager

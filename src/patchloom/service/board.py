@@ -3,11 +3,11 @@
 import json
 import threading
 import time
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
 _RECENT, _ALARMS = 120, 20  # points of the curve, and alarms, for each stream
+_CALM_ROWS = 16  # after which a detector's alarm has ended
 _SHOWN = ("score", "value", "probability")  # the first of these that the rows have, or else a forecast
 
 
@@ -17,6 +17,7 @@ class _Status:
     rows: int = 0
     answer: str = "starting"
     alarming: bool = False
+    calm: int = 0  # rows since the last that alarmed
     recent: list[float | None] = field(default_factory=list)
     alarms: list[dict[str, Any]] = field(default_factory=list)
     alarm_count: int = 0
@@ -58,9 +59,12 @@ class Board:
         cause = " is ".join(
             str(part) for part in (row.get("label", row.get("channel")), row.get("sensor")) if part is not None
         )
+        status.calm = 0 if alarming else status.calm + 1
+        if status.alarming and "alarm" in row and 0 < status.calm < _CALM_ROWS:  # a score near the threshold flickers
+            return number
         if alarming and not status.alarming:
             status.alarm_count += 1
-            status.alarms = list(deque([*status.alarms, {"time": row.get("end"), "cause": cause}], _ALARMS))
+            status.alarms = [*status.alarms[1 - _ALARMS :], {"time": row.get("end"), "cause": cause}]
         status.alarming = alarming
         status.answer = cause if alarming or "label" in row else "normal" if "alarm" in row else "running"
         if not alarming and (row.get("warming_up") or number is None):

@@ -59,6 +59,7 @@ class Feed:
         self.tally = Tally(TROUBLES)
         self._clock = Clock()
         self._first: Table | None = None  # the rows that the parser is learned from
+        self._packed: tuple[Table, np.ndarray] | None = None
         self._parser: ChunkParser | None = None
         self._order: Reorderer | None = None
         self._holder = Holder(schema.slow, count or 1, len(schema.channels)) if schema.slow else None
@@ -263,7 +264,9 @@ class Feed:
             "lead": np.array(0.0 if self._parser is None else self._parser.lead),
         }
         if self._first is not None:  # the parser is not stored, but learned again from these rows
-            state |= {"first": packed(self._first), "settled": np.array(self._parser is not None)}
+            if self._packed is None or self._packed[0] is not self._first:
+                self._packed = self._first, packed(self._first)  # which takes longer than all the rest
+            state |= {"first": self._packed[1], "settled": np.array(self._parser is not None)}
         for name, stage in ("order", self._order), ("holder", self._holder):
             state |= {} if stage is None else nested(name, stage.state())
         return state

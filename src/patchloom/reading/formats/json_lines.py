@@ -48,7 +48,10 @@ def parse_json_lines(lines: list[bytes]) -> tuple[pd.DataFrame, list[bytes]]:
     records, malformed = list[dict[str, Any]](), []
     for line in lines:
         try:
-            records += _records(json.loads(line))
+            value = json.loads(line)
+            if len(lines) == 1 and _is_columns(value):  # a fast signal's message, which needs no object for each row
+                return pd.DataFrame(value), []
+            records += _records(value)
         except (ValueError, RecursionError):
             malformed.append(line)
     return pd.DataFrame(records), malformed
@@ -85,6 +88,12 @@ def _flat(value: dict[str, Any]) -> dict[str, Any]:
             {f"{key}.{name}": cell for name, cell in _flat(inner).items()} if isinstance(inner, dict) else {key: inner}
         )
     return flat
+
+
+def _is_columns(value: Any) -> bool:
+    """Whether it is an object of long lists of numbers or text alone."""
+    columns = value.values() if isinstance(value, dict) else [None]
+    return all(isinstance(own, list) and len(own) > 4 and not isinstance(own[0], dict | list) for own in columns)
 
 
 def _records(value: Any) -> list[dict[str, Any]]:

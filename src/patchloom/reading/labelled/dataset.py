@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from copy import copy
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,18 @@ class Dataset:
             ends = [len(recording) for recording in self.recordings]
             labels = one_per_case("labels", labels, count)
             cases = {"recording": np.arange(count), "start": 0, "end": ends, "label": labels, "group": groups}
-            self.segments = pd.DataFrame(cases)
+            self._cases = cases
+
+    @cached_property
+    def segments(self) -> pd.DataFrame:
+        """Made on first use, since the datasets of many small files are merged without it."""
+        return pd.DataFrame(self._cases)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether each case is a whole recording, with no label and no group."""
+        cases = None if "segments" in vars(self) else self._cases
+        return cases is not None and all(cell is None for name in ("label", "group") for cell in cases[name])
 
     def __len__(self) -> int:
         return len(self.segments)

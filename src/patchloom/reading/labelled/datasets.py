@@ -254,6 +254,8 @@ def _of_table(table: Table, wanted: _Wanted, options: ReadOptions) -> Dataset:
 
 
 def _merged(parts: list[Dataset]) -> Dataset:
+    if all(part.is_bare and not part.listed for part in parts):
+        return Dataset([recording for part in parts for recording in part.recordings])
     data, counts = parts[0], np.cumsum([0, *(len(part.recordings) for part in parts)])
     segments = pd.concat([part.segments for part in parts], ignore_index=True)
     segments["recording"] += counts[:-1].repeat([len(part) for part in parts])

@@ -67,7 +67,8 @@ class PhotoRunner:
         if self._compiles:
             recipe = checkpoint.config, checkpoint.taps, checkpoint.int8, settings.mean, settings.std, settings.rescale
             identity = (backbone_digest(checkpoint), recipe) if self.cached else None
-            return graphs.PhotoGraph(identity, module, shape, self.exact)
+            # With a core for each photo, a batch gains only where merging leaves few tokens.
+            return graphs.PhotoGraph(identity, module, shape, self.exact, 4 if checkpoint.config.encoder.merge else 1)
         from patchloom.runtime.eager import OnGPU, OnProcessor
 
         # Rounding differs with the batch's size, which would change the tokens that are merged.
@@ -92,7 +93,9 @@ class PhotoRunner:
             return [each if isinstance(each, InputError) else finish(self._split(each, next(rows))) for each in batch]
 
         if self._compiles:  # the graph uses every core, so its threads also decode the photos
-            batches = overlapped(lambda item: answered([decoded(item)]), items, engine.threads)
+            batches = overlapped(
+                lambda part: answered(list(map(decoded, part))), _batched(items, engine.batch), engine.threads
+            )
         else:
             photos = overlapped(decoded, items, min(16, os.cpu_count() or 1))
             batches = overlapped(answered, _batched(photos, engine.batch), engine.threads)

@@ -128,7 +128,8 @@ def _head(lines: Iterator[str], source: object) -> list[str]:
     """The first lines of a file; fewer of them if they are very long."""
     head, size = [], 0
     for line in islice(lines, HEAD_LINES):
-        check_limit(f"bytes in a line of {source}", len(line), MAX_LINE_BYTES, "write a row per instant")
+        if len(line) > MAX_LINE_BYTES:
+            check_limit(f"bytes in a line of {source}", len(line), MAX_LINE_BYTES, "write a row per instant")
         head.append(line)
         if (size := size + len(line)) > 4 * _HEAD_BYTES and len(head) >= 24:
             break
@@ -147,7 +148,7 @@ def sniff(lines: list[str], source: object, stated: Collection[str] = ()) -> Dia
     check_limit(f"columns in {source}", columns, MAX_CHANNELS, "a table has a row per instant: transpose it?")
     reader = csv.reader(map(_unpadded, lines) if delimiter == " " else lines, delimiter=delimiter)
     try:
-        rows, row_ends = zip(*(([cell.strip() for cell in row], reader.line_num) for row in reader), strict=True)
+        rows, row_ends = zip(*((list(map(str.strip, row)), reader.line_num) for row in reader), strict=True)
     except csv.Error as error:
         raise InputError(f"{source} is not a table ({error}); write a row per instant") from error
     header = find_header(list(rows), stated)
@@ -202,7 +203,7 @@ def _parse(
     """Parse the rows in the UTF-8 `content`, from byte `start` on."""
     try:
         cells, skipped = _rows(source, content, start, dialect, text_columns)
-        kinds = zip(dialect.header.kinds, cells.dtypes, strict=True)
+        kinds = zip(dialect.header.kinds, cells.dtypes.tolist(), strict=True)
         suspect = any(kind == "number" and dtype.kind == "O" for kind, dtype in kinds)
         restarts = _without_restarts(content, start, dialect) if suspect or skipped.skipped else None
     except InputError:
@@ -276,8 +277,9 @@ def _rows(
             return "error"
         return "skip"
 
+    large = end - start > 2**18  # threads cost more than a small file takes
     quoted = content.find(b'"', start, start + 2**24) >= 0
-    reading = arrow_csv.ReadOptions(column_names=columns, block_size=max(2**20, 64 * len(columns)))
+    reading = arrow_csv.ReadOptions(column_names=columns, block_size=max(2**20, 64 * len(columns)), use_threads=large)
     parsing = arrow_csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_odd_row, newlines_in_values=quoted)
     types, decimal = dict.fromkeys(as_text, pa.string()), dialect.marks.decimal
     converting = arrow_csv.ConvertOptions(column_types=types, null_values=NOT_AVAILABLE, decimal_point=decimal)
@@ -289,7 +291,7 @@ def _rows(
         cells = _in_parts(content, start, end, parse) if end - start > 2 * _PART_BYTES and not quoted else None
         if cells is None:
             odd.clear()
-            cells = parse(start, end).to_pandas(split_blocks=True)
+            cells = parse(start, end).to_pandas(split_blocks=True, use_threads=large)
     except pa.ArrowInvalid as error:
         if not dialect.ragged:
             raise InputError(f"{source} has a row that does not fit its {len(columns)} columns: {error}") from error
