@@ -34,6 +34,11 @@ COMMANDS = [
     "stream detector",
     "sweep run.csv --window 1s --patch 10,25 --seeds 1",
     "export classifier --out classifier.onnx",
+    "predict classifier.onnx run.csv",
+    "calibrate detector normal.csv --out calibrated",
+    "fit detect photos/0 --out finder",
+    "predict finder photos",
+    "explain finder photos/1/1.jpg --out why",
     "fit classify photos --out inspector",
     "predict inspector photos",
     "explain inspector photos/0/0.jpg --out why",
@@ -75,6 +80,13 @@ def run(line: str, folder: Path) -> tuple[float, float]:
     return seconds, usage.ru_maxrss / 1e6
 
 
+def warm(line: str, folder: Path) -> tuple[float, float]:
+    """A sensor model is compiled when it first answers, which docs/benchmarks.md times elsewhere."""
+    if line.startswith(("predict", "stream")) and "photos" not in line:
+        run(line, folder)
+    return run(line, folder)
+
+
 def methods(folder: str) -> dict[str, Any]:
     """On the models that the commands saved, each after a call that warms it."""
     import patchloom
@@ -82,7 +94,7 @@ def methods(folder: str) -> dict[str, Any]:
     logging.disable()
     os.chdir(folder)
     labels, forecasts, alarms, photos = map(patchloom.load, ("classifier", "forecaster", "detector", "inspector"))
-    table = pd.read_csv("normal.csv", parse_dates=["time"])
+    finder, table = patchloom.load("finder"), pd.read_csv("normal.csv", parse_dates=["time"])
     X = table.iloc[:, 1:].to_numpy().reshape(-1, 100, 4).transpose(0, 2, 1)
     contexts = X.transpose(1, 0, 2).reshape(4, -1, 1000).transpose(1, 0, 2)
     calls = {
@@ -102,6 +114,7 @@ def methods(folder: str) -> dict[str, Any]:
         "AnomalyDetector.calibrate": lambda: alarms.calibrate(table),
         "stream().push": lambda: alarms.stream().push(table),
         "embed, of photos": lambda: photos.embed("photos"),
+        "anomaly_score, of photos": lambda: finder.anomaly_score("photos"),
     }
     return {name: [timed(call)[1] for _ in range(2)][1] for name, call in calls.items()}
 
@@ -117,11 +130,13 @@ def busy_core() -> Iterator[None]:
 
 def report(data: Path, scratch: Path) -> str:
     def column(folder: Path) -> tuple[list[tuple[float, float]], dict[str, float]]:
-        return [run(line, folder) for line in COMMANDS], measure(methods, folder)
+        return [warm(line, folder) for line in COMMANDS], measure(methods, folder)
 
     for scale in 1, 10:
         write_inputs(scratch / str(scale), scale)
-    for scale, line in product(("1", "10"), COMMANDS[-3:-1]):  # graphs are compiled once, and that is not timed
+    for scale, line in product(
+        ("1", "10"), [COMMANDS[-3], "fit detect photos/0 --out finder"]
+    ):  # graphs are compiled once, and that is not timed
         run(line, scratch / scale)
     small, large = column(scratch / "1"), column(scratch / "10")
     with busy_core():

@@ -34,7 +34,9 @@ def peer_python(name: str = "peers") -> Path:
     return python
 
 
-def measure(contender: Callable[..., dict[str, Any]], *arguments: Any, peer: bool | str = False) -> dict[str, Any]:
+def measure(
+    contender: Callable[..., dict[str, Any]], *arguments: Any, peer: bool | str = False, source: Path = ROOT / "src"
+) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result.json")
         call = json.dumps([contender.__module__, contender.__name__, arguments, str(result)], default=str)
@@ -42,7 +44,7 @@ def measure(contender: Callable[..., dict[str, Any]], *arguments: Any, peer: boo
         done = subprocess.run(
             [python, "-m", "benchmarks.harness", call],
             cwd=scratch,
-            env=os.environ | QUIET | {"PYTHONPATH": str(ROOT)},
+            env=os.environ | QUIET | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, source]))},
             capture_output=True,
             text=True,
         )

@@ -169,7 +169,7 @@ def report(data: Path, scratch: Path) -> str:
         searches.extend(measure(optimized, name, folder, *each)["seconds"] for each in outs.items())
         return {"patchloom": name} | {f"optimize {agreement}": out for agreement, out in outs.items()}
 
-    results = measure(side_by_side, folder, models(CHECKPOINT, [0.99, 0.97, 0.95, 0.9]))
+    results = measure(side_by_side, folder, models(CHECKPOINT, [0.99, 0.97, 0.9]))
     plot(results)
     peers = "transformers", "OpenVINO", "OpenVINO int8 (NNCF)"
     rows = [
@@ -185,7 +185,7 @@ def report(data: Path, scratch: Path) -> str:
     others = [
         [f"`{name}`", *(f"{run['speed']:.0f} at {run['agreement']:.3f}" for run in list(own.values())[1:])]
         for name in OTHERS
-        for own in [measure(own_paths, folder, models(name, [0.97, 0.95]))]
+        for own in [measure(own_paths, folder, models(name, [0.97]))]
     ]
     photo = min(folder.iterdir())
     own = command_seconds(sys.executable, "-m", "patchloom", "predict", CHECKPOINT, photo)
@@ -194,7 +194,7 @@ def report(data: Path, scratch: Path) -> str:
     return "\n\n".join(
         [
             markdown(header, rows),
-            markdown(["photos/s at agreement", "default", "optimize 0.97", "optimize 0.95"], others),
+            markdown(["photos/s at agreement", "default", "optimize 0.97"], others),
             f"A search takes {min(searches):.0f} to {max(searches):.0f} s. The whole command on one photo takes "
             f"{own:.2f} s, and a transformers script {theirs:.2f} s ({theirs / own:.1f}× as long).",
         ]

@@ -171,8 +171,8 @@ def report(data: Path, scratch: Path) -> str:
     script = f"import parts, pathlib; parts.write(pathlib.Path({str(small)!r}), 30, 20, 5, side=2048, scale=0.12)"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT / "examples", check=True)
     rows = []
-    for size in 224, "auto", 896:
-        measure(ours, small, 0, {"image_size": size})
+    for size in 224, "auto":
+        measure(ours, small, 0, {"image_size": size})  # compiles
         own = measure(ours, small, 0, {"image_size": size})
         rows.append([size, f"{own['auroc']:.3f}", f"{own['fit']:.1f} s", f"{own['speed']:.1f}"])
     return "\n\n".join([*parts, markdown(["`image_size` on simulated washers", "AUROC", "fit", "photos/s"], rows)])

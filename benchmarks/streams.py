@@ -49,23 +49,26 @@ def one_push(folder: str) -> dict[str, Any]:
     return {"push": np.median(pushes), "slowest": np.quantile(pushes, 0.99), "recompute": np.median(recomputes)}
 
 
-def many(folder: str) -> dict[str, Any]:
+def apart(folder: str) -> dict[str, Any]:
     """How many streams are kept up with: 100 ms over the mean time that a stream's chunk takes."""
     import patchloom
 
     model, signal = patchloom.load(folder), pump(HISTORY + 5)
     history, chunks = signal[:, : HISTORY * RATE], np.split(signal[:, HISTORY * RATE :], 50, 1)
-    apart, together = [model.stream() for _ in range(STREAMS)], model.stream(STREAMS)
-    for live in apart:
+    lives = [model.stream() for _ in range(STREAMS)]
+    for live in lives:
         live.push(history)
-    for part in np.split(history, HISTORY, 1):
-        together.push(np.stack([part] * STREAMS))
-    seconds = {
-        "apart": timed(lambda: [live.push(chunk) for chunk in chunks for live in apart])[1],
-        # Once through is so brief that a single pause would halve the figure.
-        "together": timed(lambda: [together.push(np.stack([chunk] * STREAMS)) for chunk in chunks * 20])[1] / 20,
-    }
-    return {name: 5 * STREAMS / took for name, took in seconds.items()}
+    return {"streams": 5 * STREAMS / timed(lambda: [live.push(chunk) for chunk in chunks for live in lives])[1]}
+
+
+def together(folder: str) -> dict[str, Any]:
+    import patchloom
+
+    live, signal = patchloom.load(folder).stream(STREAMS), pump(HISTORY + 5)
+    for part in np.split(signal[:, : HISTORY * RATE], HISTORY, 1):
+        live.push(np.stack([part] * STREAMS))
+    chunks = np.split(signal[:, HISTORY * RATE :], 50, 1) * 4  # once through is so brief that a pause would show
+    return {"streams": 20 * STREAMS / timed(lambda: [live.push(np.stack([chunk] * STREAMS)) for chunk in chunks])[1]}
 
 
 def endurance(folder: str) -> dict[str, Any]:
@@ -84,30 +87,26 @@ def endurance(folder: str) -> dict[str, Any]:
 def command(folder: str) -> dict[str, Any]:
     text = pd.DataFrame(pump(120).T, columns=["radial"]).to_csv(index=False).encode()
     arguments = [sys.executable, "-m", "patchloom", "stream", folder]
-    start = timed(lambda: subprocess.run(arguments, input=b"", check=True, capture_output=True))[1]
     done, took = timed(lambda: subprocess.run(arguments, input=text, check=True, capture_output=True))
     assert json.loads(done.stdout.splitlines()[-1])["end"] == 120
-    return {"start": start, "speed": 120 / took}
+    return {"speed": 120 / took}
 
 
 def report(data: Path, scratch: Path) -> str:
     fits = measure(fit, scratch)
     columns = []
     for name in fits:
-        push, kept, piped = (measure(contender, scratch / name) for contender in (one_push, many, command))
+        push, kept, piped = (measure(contender, scratch / name) for contender in (one_push, together, command))
         flat = measure(endurance, scratch / name)
         ratio = push["recompute"] / push["push"]
         column = {
             "fit on 90 s": f"{fits[name]:.1f} s",
-            "one patch through `push`, one core": f"{push['push'] * 1e3:.2f} ms",
-            "its 99th percentile": f"{push['slowest'] * 1e3:.2f} ms",
-            "recomputing 60 s, one core": f"{push['recompute'] * 1e3:.0f} ms ({ratio:.0f}× as long)",
-            "streams kept up with, each on its own": f"{kept['apart']:.0f}",
-            f"the same in batches of {STREAMS}": f"{kept['together']:.0f}",
+            "one patch through `push`, 99th percentile": f"{push['slowest'] * 1e3:.2f} ms",
+            "recomputing 60 s, one core": f"{push['recompute'] * 1e3:.0f} ms ({ratio:.0f}× a push)",
+            f"streams kept up with, in batches of {STREAMS}": f"{kept['streams']:.0f}",
             "a row, after 10 and 90 million samples": ", ".join(f"{row * 1e6:.0f} µs" for row in flat["rows"]),
             "memory, at 20 and 100 million samples": ", ".join(f"{size:.0f} MiB" for size in flat["memory"]),
             "`patchloom stream` on 120 s of CSV": f"{piped['speed']:.0f}× real time",
-            "its start-up": f"{piped['start']:.1f} s",
         }
         columns.append(column)
     return markdown(

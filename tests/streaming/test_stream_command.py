@@ -272,7 +272,7 @@ def test_a_stream_for_each_machine_goes_on_from_its_state(piped, detector, form,
         content = half.to_csv(index=False).encode() if form == "csv" else as_json(half, lines=True)
         lines += piped(content, "--group", "machine", "--state", tmp_path / "state")[1].splitlines()
     for name, table in tables.items():
-        rows = parsed(lines).query("machine == @name").drop(columns="machine").reset_index(drop=True)
+        rows = (found := parsed(lines))[found["machine"] == name].drop(columns="machine").reset_index(drop=True)
         assert_same_rows(rows, detector.annotate(table))
     assert "with --group machine" in piped(b"", "--state", tmp_path / "state")[2]
     assert "no column pump" in piped(content, "--group", "pump")[2]

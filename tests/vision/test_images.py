@@ -103,8 +103,8 @@ def test_awkward_images_have_the_right_tones(real_data):
     for name in "tbbn3p08", "tbwn0g16", "basn6a16", "basn4a08":  # their first pixel is clear
         assert open_image(folder / "pngsuite" / f"{name}.png").getpixel((0, 0)) == (255, 255, 255), name
     assert len(np.unique(open_image(folder / "pngsuite/basn0g16.png"))) > 100
-    for name in "16bit.cropped.tif", "16bit.MM.cropped.tif":  # 291 to 694 of 65,535
-        assert open_image(folder / "pillow" / name).getextrema()[0] == (1, 3)
+    for name in "16bit.cropped.tif", "16bit.MM.cropped.tif":  # 291 to 694, so of 10 bits
+        assert open_image(folder / "pillow" / name).getextrema()[0] == (73, 173)
 
 
 def test_a_checkpoint_matches_transformers_with_and_without_openvino(tiny, tiny_checkpoint, monkeypatch):

@@ -6,8 +6,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from patchloom.detection.events import CALM_STEPS
+
 _RECENT, _ALARMS = 120, 20  # points of the curve, and alarms, for each stream
-_CALM_ROWS = 16  # after which a detector's alarm has ended
 _SHOWN = ("score", "value", "probability")  # the first of these that the rows have, or else a forecast
 
 
@@ -60,7 +61,7 @@ class Board:
             str(part) for part in (row.get("label", row.get("channel")), row.get("sensor")) if part is not None
         )
         status.calm = 0 if alarming else status.calm + 1
-        if status.alarming and "alarm" in row and 0 < status.calm < _CALM_ROWS:  # a score near the threshold flickers
+        if status.alarming and "alarm" in row and 0 < status.calm < CALM_STEPS:  # a score near the threshold flickers
             return number
         if alarming and not status.alarming:
             status.alarm_count += 1
