@@ -91,7 +91,7 @@ def _traced(module: nn.Module, trace: Trace) -> Any:
     """By TorchScript's tracer, as photos are. torch.export takes 20 times as long, and every new model would wait."""
     import onnx
 
-    torch._C._jit_set_onnx_log_output_stream("stderr")  # type: ignore[attr-defined]  # it prints a graph that fails
+    torch._C._jit_set_onnx_log_output_stream("stderr")  # it prints a graph that fails
     example, file = trace.examples[0], io.BytesIO()
     free = {name: {0: "batch"} for name in [*example, *trace.outputs]}
     free[next(iter(example))] |= trace.free
