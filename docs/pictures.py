@@ -1,5 +1,6 @@
 """Draws the pictures in docs/pictures with patchloom itself, from simulated data."""
 
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -34,3 +35,15 @@ result = patchloom.Forecaster("2d").fit(table[:3400]).backtest(table)
 with new_figure(9, 5) as figure:
     result.pictures[0].draw(figure, result.details)
     figure.savefig(OUT / "forecast.png", dpi=110)
+
+parts = runpy.run_path(str(OUT.parents[1] / "examples" / "parts.py"))
+kinds = [None] * 41 + list(parts["DEFECTS"])
+photos = [np.uint8(255 * parts["washer"](seed, kind)[0]) for seed, kind in enumerate(kinds)]
+detector = patchloom.ImageAnomalyDetector().fit(photos[:40])
+with new_figure(9, 3.9) as figure:
+    for (above, below), kind, photo in zip(figure.subplots(2, 5).T, kinds[40:], photos[40:], strict=True):
+        above.imshow(photo, cmap="gray", vmin=0, vmax=255)
+        below.imshow(detector.anomaly_map(photo), cmap="inferno", vmin=0, vmax=2 * detector.threshold_)
+        above.set_title(f"{kind or 'good'}: {'alarm' if detector.predict([photo])[0] else 'passes'}")
+        above.set_axis_off(), below.set_axis_off()
+    figure.savefig(OUT / "defects.png", dpi=100)

@@ -20,7 +20,9 @@ from patchloom.store import hub
 from patchloom.training import loop
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_A_SERVER = re.compile(r"^torchrun|--mqtt|--dask|\| patchloom")  # tested against real ones elsewhere
+NEEDS_A_SERVER = re.compile(
+    r"^torchrun|--mqtt|--dask|patchloom serve|\| patchloom"
+)  # tested against real ones elsewhere
 
 
 def blocks(page):
@@ -46,6 +48,9 @@ def write_files(folder):
     pd.DataFrame({"time": [0, 7, 9], "parameter": list("aba"), "value": [1.5, 2, 3]}).to_csv("stay.csv", index=False)
     for name in "photos", "defects", "today", "archive", "more_photos":
         write_photos(folder / name, 24 if name in ("photos", "defects") else 2)
+    (folder / "good_parts").mkdir()
+    for number, image in enumerate(marked(24)[0][::2]):
+        Image.fromarray(image).save(f"good_parts/{number}.png")
     for name in "pump.jpg", "new.jpg":
         Image.fromarray(marked(2)[0][0]).save(name)
     return run[:3000]
