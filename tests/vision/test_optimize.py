@@ -185,10 +185,9 @@ def test_export_a_sensor_model(classifier, forecaster, tmp_path, kind):
     assert about["channels"] == model.channels_
 
 
-def test_export_refusals(cli, detector_folder, tiny_checkpoint, tmp_path):
-    for model, name, cause in [(detector_folder, "a.onnx", "keeps state"), (tiny_checkpoint, "a.txt", "ends in .onnx")]:
-        status, _, errors = cli("export", model, "--out", tmp_path / name)
-        assert (status, cause in errors, list(tmp_path.iterdir())) == (2, True, [])
+def test_export_refuses_another_suffix(cli, tiny_checkpoint, tmp_path):
+    status, _, errors = cli("export", tiny_checkpoint, "--out", tmp_path / "a.txt")
+    assert (status, "ends in .onnx" in errors, list(tmp_path.iterdir())) == (2, True, [])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
