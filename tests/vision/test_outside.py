@@ -146,7 +146,7 @@ def test_a_gpu_out_of_memory_is_a_message(cli, monkeypatch):
     def load(*arguments, **options):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("patchloom.models.loading.load", load)
+    monkeypatch.setattr("patchloom.models.loading.open_as", load)
     status, _, errors = cli("predict", "model", "data.csv")
     assert (status, "--device cpu" in errors) == (2, True)
 
